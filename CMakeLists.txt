@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvfold LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "kvfold's kernels need GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+include(csrc/builds.cmake)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/schedule.cpp csrc/runtime.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE ${KVFOLD_BUILDS} ${CMAKE_DL_LIBS})
+install(TARGETS _native LIBRARY DESTINATION kvfold)

@@ -1,0 +1,13 @@
+// One instruction set's build of every kernel. CMake compiles this file once for each.
+#include "append.h"
+#include "attend.h"
+
+#define KVFOLD_QUOTE(name) #name
+#define KVFOLD_NAME(name) KVFOLD_QUOTE(name)
+
+namespace kvfold::KVFOLD_BUILD {
+
+extern const Kernels kernels;
+const Kernels kernels = {KVFOLD_NAME(KVFOLD_BUILD), append, scratch_bytes, attend, merge};
+
+}  // namespace kvfold::KVFOLD_BUILD

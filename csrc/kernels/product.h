@@ -1,0 +1,118 @@
+// The one matrix product of attention: a few rows of coefficients times a plane, decoded in
+// registers. Keys have tokens across the lanes and values have channels, so neither needs a
+// horizontal sum.
+#pragma once
+
+#include "codecs.h"
+
+namespace kvfold::KVFOLD_BUILD {
+
+// The accumulators of one tile have to fit in registers.
+constexpr int kTileRows = 4;
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+
+struct Product {
+  const uint8_t* codes;
+  int row_lanes;   // lanes in a stored row
+  int lanes;       // lanes wanted, from the first
+  int begin, end;  // the elements summed over
+  // float32, or int16 for integer codecs; those are zero outside [begin, end).
+  const void* coefficients;
+  int coefficient_stride;  // bytes
+  float* output;
+  int output_stride;
+  const float* gains;  // output += gain * sum; or, if null, output = sum
+  const uint8_t* prefetch;  // the plane to fetch meanwhile, as large as this one
+};
+
+template <class C, int R, int V> KVFOLD_INLINE void product_tile(const Product& p, int lane, const uint8_t*& prefetch) {
+  constexpr int kVectorBytes = kLanes * C::kBytes;
+  const int stride = p.row_lanes * C::kBytes;
+  const uint8_t* coefficients = static_cast<const uint8_t*>(p.coefficients);
+  const int64_t coefficient_stride = p.coefficient_stride;
+  auto fetch_ahead = [&] {
+    KVFOLD_UNROLL
+    for (int line = 0; line < V * kVectorBytes; line += 64) __builtin_prefetch(prefetch + line, 0, 3);
+    prefetch += V * kVectorBytes;
+  };
+
+  Floats sums[R][V];
+  if constexpr (C::kInteger) {
+    Ints totals[R][V] = {};
+    const int first = p.begin / C::kPerWord, last = (p.end + C::kPerWord - 1) / C::kPerWord;
+    const uint8_t* row = p.codes + first * stride + lane * 4;
+    for (int k = first; k < last; ++k, row += stride) {
+      fetch_ahead();
+      KVFOLD_UNROLL
+      for (int n = 0; n < C::kPerWord / 2; ++n) {
+        Words pairs[V];
+        KVFOLD_UNROLL
+        for (int v = 0; v < V; ++v) pairs[v] = C::pair(load<Words>(row + v * kVectorBytes), n);
+        KVFOLD_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const uint8_t* pair = coefficients + r * coefficient_stride + 2 * C::kPerWord * int64_t(k) + 4 * n;
+          const Words factors = Words{} + load<uint32_t>(pair);
+          KVFOLD_UNROLL
+          for (int v = 0; v < V; ++v) totals[r][v] = dot_pairs(totals[r][v], pairs[v], factors);
+        }
+      }
+    }
+    KVFOLD_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = to_floats(totals[i / V][i % V]);
+  } else {
+    KVFOLD_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Floats{};
+    const uint8_t* row = p.codes + p.begin * stride + lane * C::kBytes;
+    for (int64_t k = p.begin, end = p.end; k < end; ++k, row += stride) {
+      fetch_ahead();
+      Floats x[V];
+      KVFOLD_UNROLL
+      for (int v = 0; v < V; ++v) x[v] = C::decode(row + v * kVectorBytes);
+      KVFOLD_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Floats factor = splat(load<float>(coefficients + r * coefficient_stride + 4 * k));
+        KVFOLD_UNROLL
+        for (int v = 0; v < V; ++v) sums[r][v] = fused(x[v], factor, sums[r][v]);
+      }
+    }
+  }
+
+  float* const output = p.output + lane;
+  const int64_t output_stride = p.output_stride;
+  const float* const gains = p.gains;
+  KVFOLD_UNROLL
+  for (int r = 0; r < R; ++r) {
+    float* to = output + r * output_stride;
+    if (gains) {
+      const Floats gain = splat(gains[r]);
+      KVFOLD_UNROLL
+      for (int v = 0; v < V; ++v) store(to + v * kLanes, fused(sums[r][v], gain, load(to + v * kLanes)));
+    } else {
+      KVFOLD_UNROLL
+      for (int v = 0; v < V; ++v) store(to + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+// A last, partial vector reads on into the next row; nobody uses those lanes of the output.
+template <class C, int R> __attribute__((noinline)) void product_rows(const Product& p) {
+  const uint8_t* prefetch = p.prefetch;
+  int lane = 0;
+  for (; lane + (kTileVectors - 1) * kLanes < p.lanes; lane += kTileVectors * kLanes)
+    product_tile<C, R, kTileVectors>(p, lane, prefetch);
+  for (; lane < p.lanes; lane += kLanes) product_tile<C, R, 1>(p, lane, prefetch);
+}
+
+KVFOLD_INLINE void product(Codec codec, int rows, const Product& p) {
+  with_codec(codec, [&](auto traits) {
+    using C = decltype(traits);
+    switch (rows) {
+      case 1: return product_rows<C, 1>(p);
+      case 2: return product_rows<C, 2>(p);
+      case 3: return product_rows<C, 3>(p);
+      default: return product_rows<C, 4>(p);
+    }
+  });
+}
+
+}  // namespace kvfold::KVFOLD_BUILD

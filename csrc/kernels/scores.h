@@ -1,0 +1,226 @@
+// The logits of a task's queries against one page at a time, in base 2.
+#pragma once
+
+#include "product.h"
+#include "rotation.h"
+
+namespace kvfold::KVFOLD_BUILD {
+
+constexpr int kPageVectors = kMaxPageTokens / kLanes;
+
+// Hands out aligned pieces of a worker's scratch memory. With a null base it only measures.
+struct Arena {
+  uintptr_t next;
+  template <class T> T* take(size_t count) {
+    const uintptr_t start = round_up(next, 64);
+    next = start + count * sizeof(T);
+    return reinterpret_cast<T*>(start);
+  }
+};
+
+// The slots [begin, end) of a page. Slot s is the stream's token `origin + s`.
+struct Page {
+  const uint8_t* bytes;
+  const uint8_t* next;
+  int begin, end;
+  int64_t origin;
+};
+
+// Calls `start(run)` for each run that the task touches, then `visit(run, page)` for its pages.
+template <class Start, class Visit> KVFOLD_INLINE void for_each_page(const Task& task, Start&& start, Visit&& visit) {
+  int64_t offset = 0;
+  for (int i = 0; i < task.stream->run_count; ++i) {
+    const Run& run = task.stream->runs[i];
+    const int64_t origin = offset - run.start;
+    const int64_t begin = greater(run.start, task.begin - origin), end = lesser(run.stop, task.end - origin);
+    offset += run.stop - run.start;
+    if (begin >= end) continue;
+    start(run);
+    const int tokens = run.layout->page_tokens;
+    for (int64_t index = begin / tokens, first = index * tokens; first < end; ++index, first += tokens)
+      visit(run, Page{run.pages[index], run.pages[first + tokens < end ? index + 1 : index],
+                      int(greater<int64_t>(begin - first, 0)), int(lesser<int64_t>(end - first, tokens)),
+                      origin + first});
+  }
+}
+
+// Each token's scale, and 1 where it is stored relative to the page's centre.
+KVFOLD_INLINE void load_scales(const Plane& plane, const Page& page, Floats* scales, Floats* centred) {
+  float gain = plane.codec == Codec::e4m3 ? E4M3::kGain : 1;
+  if (plane.page_scale >= 0) gain *= load<float>(page.bytes + plane.page_scale);
+  for (int v = 0; v * kLanes < page.end; ++v) {
+    const Floats stored =
+        plane.scales < 0 ? splat(1) : from_bf16(load<Halves>(page.bytes + plane.scales + 2 * v * kLanes));
+    scales[v] = magnitude(stored) * gain;
+    if (centred) centred[v] = (Ints)stored < 0 ? splat(1) : Floats{};
+  }
+}
+
+class Scorer {
+ public:
+  // The visible slots of the page for each row of the tile, and their logits.
+  int begin[kTileRows], end[kTileRows];
+  alignas(64) float logits[kTileRows][kMaxPageTokens] = {};
+
+  Scorer(const Softmax& softmax, int rows, Arena& arena)
+      : softmax_(softmax), rows_(rows), stride_(round_up(softmax.query_width, 16)),
+        padded_rows_(round_up(rows, kLanes)) {
+    queries_ = arena.take<float>(rows * stride_);
+    rounded_ = arena.take<int16_t>(rows * stride_);
+    units_ = arena.take<float>(rows);
+    biases_ = arena.take<float>(rows);
+    limits_ = arena.take<int64_t>(rows);
+    latent_queries_ = arena.take<float>(softmax.latent ? softmax.value_width * padded_rows_ : 0);
+    latent_logits_ = arena.take<float>(softmax.latent ? kMaxPageTokens * padded_rows_ : 0);
+  }
+
+  // Puts the queries in the run's basis, and rounds them to 16 bits if its keys are integers.
+  void start_run(const Task& task, const Run& run) {
+    const Stream& stream = *task.stream;
+    const Plane& keys = run.layout->keys;
+    const int latent_width = softmax_.latent ? softmax_.value_width : 0;
+    if (latent_width) memset(latent_queries_, 0, sizeof(float) * latent_width * padded_rows_);
+    int64_t token = task.first_row / softmax_.group, head = task.first_row % softmax_.group;
+    for (int r = 0; r < rows_; ++r) {
+      float whole[2 * kMaxWidth];
+      read_row(stream.query, head, token, softmax_.query_width, whole);
+      limits_[r] = stream.tokens - stream.queries + token + 1;
+      if (++head == softmax_.group) head = 0, ++token;
+      const float scale = softmax_.scale * kLog2e;
+      for (int c = 0; c < softmax_.query_width; ++c) whole[c] *= scale;
+
+      float* query = queries_ + r * stride_;
+      const float* plain = whole + latent_width;
+      memset(query, 0, sizeof(float) * stride_);
+      if (run.channels) for (int c = 0; c < keys.width; ++c) query[c] = plain[run.channels[c]];
+      else memcpy(query, plain, sizeof(float) * keys.width);
+      if (is_integer(keys.codec)) round_query(keys, r);
+      if (latent_width && is_integer(run.layout->values.codec)) rotate(whole, latent_width);
+      for (int c = 0; c < latent_width; ++c) latent_queries_[c * padded_rows_ + r] = whole[c];
+    }
+  }
+
+  KVFOLD_INLINE void start_page(const Layout& layout, const Page& page) {
+    const Plane& keys = layout.keys;
+    load_scales(keys, page, scales_, centred_);
+    if (keys.centre >= 0)
+      for (int c = 0; c < keys.width; c += kLanes)
+        centre_[c / kLanes] = lane_numbers() < keys.width - c
+                                  ? from_bf16(load<Halves>(page.bytes + keys.centre + 2 * c))
+                                  : Floats{};
+    if (softmax_.latent) score_latents(layout, page);
+  }
+
+  // Scores `count` rows from `first`; hidden slots get minus infinity. False if all are hidden.
+  KVFOLD_INLINE bool score(const Layout& layout, const Page& page, int first, int count) {
+    bool visible = false;
+    for (int r = 0; r < count; ++r) {
+      const int64_t limit = limits_[first + r] - page.origin;
+      const int64_t oldest = softmax_.window ? limit - softmax_.window : 0;
+      begin[r] = int(lesser<int64_t>(greater<int64_t>(page.begin, oldest), page.end));
+      end[r] = int(greater<int64_t>(lesser<int64_t>(page.end, limit), page.begin));
+      visible |= begin[r] < end[r];
+    }
+    if (!visible) return false;
+
+    const Plane& keys = layout.keys;
+    const bool integer = is_integer(keys.codec);
+    const void* queries = integer ? static_cast<void*>(rounded_ + first * stride_) : queries_ + first * stride_;
+    product(keys.codec, count,
+            {page.bytes + keys.codes, layout.page_tokens, page.end, 0, keys.width, queries,
+             stride_ * (integer ? 2 : 4), logits[0], kMaxPageTokens, nullptr, page.next + keys.codes});
+    for (int r = 0; r < count; ++r) finish_row(keys, page, first + r, r);
+    return true;
+  }
+
+ private:
+  void round_query(const Plane& keys, int r) {
+    float* query = queries_ + r * stride_;
+    rotate(query, keys.width);
+    const int padded = round_up(keys.width, 16);
+    Floats largest{}, total{};
+    for (int c = 0; c < padded; c += kLanes) largest = maximum(largest, magnitude(load(query + c)));
+    // The widest range for which a sum of products with 8-bit codes stays within int32.
+    const float range = float(lesser(32767, 0x7fffffff / (255 * keys.width)));
+    const float unit = greater(max_lanes(largest), 0x1p-100f) / range;
+    for (int c = 0; c < padded; c += kLanes) {
+      const Floats shifted = fused(load(query + c), splat(1 / unit), splat(kRounder));
+      store(rounded_ + r * stride_ + c, narrow((Words)shifted));
+      total += shifted - kRounder;
+    }
+    units_[r] = unit;
+    biases_[r] = -zero_code(keys.codec) * sum_lanes(total) * unit;
+  }
+
+  KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r) {
+    float* logit = logits[r];
+    const int tokens = page.end;
+    if (is_integer(keys.codec)) {
+      Floats along_centre{};
+      const float* query = queries_ + row * stride_;
+      for (int c = 0; c < keys.width; c += kLanes)
+        along_centre = fused(load(query + c), centre_[c / kLanes], along_centre);
+      const Floats offset = splat(sum_lanes(along_centre));
+      const Floats unit = splat(units_[row]), bias = splat(biases_[row]);
+      for (int t = 0, v = 0; t < tokens; t += kLanes, ++v)
+        store(logit + t, fused(centred_[v], offset, fused(load(logit + t), unit, bias) * scales_[v]));
+    } else if (keys.scales >= 0) {
+      for (int t = 0, v = 0; t < tokens; t += kLanes, ++v) store(logit + t, load(logit + t) * scales_[v]);
+    }
+    if (softmax_.latent)
+      for (int t = 0; t < tokens; ++t) logit[t] += latent_logits_[t * padded_rows_ + row];
+    if (softmax_.softcap > 0) {
+      const float cap = softmax_.softcap * kLog2e;
+      for (int t = 0; t < tokens; t += kLanes) store(logit + t, tanh_lanes(load(logit + t) * (1 / cap)) * cap);
+    }
+    if (begin[r] > 0 || end[r] < kMaxPageTokens)
+      for (int t = 0; t < kMaxPageTokens; t += kLanes) {
+        const Ints slots = lane_numbers() + t;
+        store(logit + t, (slots >= begin[r]) & (slots < end[r]) ? load(logit + t) : splat(-kInfinity));
+      }
+  }
+
+  // Latents have channels across the lanes, so here the lanes are query rows, and a few decoded
+  // tokens are the coefficients.
+  __attribute__((noinline)) void score_latents(const Layout& layout, const Page& page) {
+    constexpr int kTokens = 8;
+    const Plane& plane = layout.values;
+    alignas(64) float decoded[kTokens][kMaxWidth], scales[kMaxPageTokens];
+    load_scales(plane, page, reinterpret_cast<Floats*>(scales), nullptr);
+    for (int first = 0; first < page.end; first += kTokens) {
+      with_codec(plane.codec, [&](auto traits) {
+        using C = decltype(traits);
+        const uint8_t* codes = page.bytes + plane.codes;
+        const int width = plane.width, stride = plane.padded_width * C::kBytes;
+        for (int t = 0; t < kTokens; ++t)
+          for (int c = 0; c < width; c += kLanes) {
+            if constexpr (C::kInteger)
+              store(&decoded[t][c], C::level(load<Words>(codes + (first + t) / C::kPerWord * stride + 4 * c), t));
+            else
+              store(&decoded[t][c], C::decode(codes + (first + t) * stride + c * C::kBytes));
+          }
+      });
+      for (int row = 0; row < rows_; row += kLanes) {
+        Floats sums[kTokens] = {};
+        for (int c = 0; c < plane.width; ++c) {
+          const Floats queries = load(latent_queries_ + c * padded_rows_ + row);
+          KVFOLD_UNROLL
+          for (int t = 0; t < kTokens; ++t) sums[t] = fused(queries, splat(decoded[t][c]), sums[t]);
+        }
+        KVFOLD_UNROLL
+        for (int t = 0; t < kTokens; ++t)
+          if (first + t < page.end)
+            store(latent_logits_ + (first + t) * padded_rows_ + row, sums[t] * scales[first + t]);
+      }
+    }
+  }
+
+  const Softmax softmax_;
+  const int rows_, stride_, padded_rows_;
+  float *queries_, *units_, *biases_, *latent_queries_, *latent_logits_;
+  int16_t* rounded_;
+  int64_t* limits_;
+  Floats scales_[kPageVectors], centred_[kPageVectors], centre_[kMaxWidth / kLanes];
+};
+
+}  // namespace kvfold::KVFOLD_BUILD

@@ -1,0 +1,179 @@
+// Vectors of the build's natural width: compiler extensions, and intrinsics where those are poor.
+#pragma once
+
+#include <string.h>
+
+#include "../types.h"
+
+#if defined(__AVX2__)
+// GCC 12 warns about the deliberately undefined vectors inside its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define KVFOLD_INLINE inline __attribute__((always_inline))
+#define KVFOLD_UNROLL _Pragma("GCC unroll 16")
+
+namespace kvfold::KVFOLD_BUILD {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t WordHalves __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2e = 1.44269504088896341f;
+
+template <class T> KVFOLD_INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> KVFOLD_INLINE T greater(T a, T b) { return a > b ? a : b; }
+template <class T> constexpr T round_up(T n, int step) { return (n + step - 1) / step * step; }
+
+template <class T = Floats> KVFOLD_INLINE T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T> KVFOLD_INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
+
+KVFOLD_INLINE Floats splat(float x) { return x - Floats{}; }
+KVFOLD_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+KVFOLD_INLINE Ints truncate(Floats x) { return __builtin_convertvector(x, Ints); }
+KVFOLD_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
+
+KVFOLD_INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Adding this rounds a float below 2^22 to an integer, which is then in the low bits of the sum.
+constexpr float kRounder = 12582912.0f;
+KVFOLD_INLINE Floats nearest(Floats x) { return (x + kRounder) - kRounder; }
+
+// `dot_pairs` adds, to each lane, the products of the two int16 that it has in `a` and in `b`.
+// `maximum` and `minimum` give `b` if either is NaN.
+#if defined(__AVX512F__)
+
+KVFOLD_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+KVFOLD_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+KVFOLD_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+KVFOLD_INLINE Floats round_down(Floats x) { return _mm512_floor_ps(x); }
+KVFOLD_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+KVFOLD_INLINE float max_lanes(Floats x) { return _mm512_reduce_max_ps(x); }
+KVFOLD_INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+KVFOLD_INLINE Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+KVFOLD_INLINE Halves narrow(Words x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
+KVFOLD_INLINE Floats from_f16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
+KVFOLD_INLINE Halves load_bytes(const void* from) {
+  return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+}
+KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
+  // With the intrinsic, GCC 12 copies every accumulator on every iteration.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+#elif defined(__AVX2__)
+
+KVFOLD_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+KVFOLD_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+KVFOLD_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+KVFOLD_INLINE Floats round_down(Floats x) { return _mm256_floor_ps(x); }
+KVFOLD_INLINE float sum_lanes(Floats x) {
+  __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  half += _mm_movehl_ps(half, half);
+  return half[0] + half[1];
+}
+KVFOLD_INLINE float max_lanes(Floats x) {
+  __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return greater<float>(half[0], half[1]);
+}
+KVFOLD_INLINE bool any_above(Floats a, Floats b) { return _mm256_movemask_ps((__m256)(a > b)); }
+KVFOLD_INLINE Words widen(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+KVFOLD_INLINE Halves narrow(Words x) {
+  const __m256i low = (__m256i)(x & 0xffffu);
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+}
+KVFOLD_INLINE Floats from_f16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+KVFOLD_INLINE Halves load_bytes(const void* from) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+#else
+
+KVFOLD_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+KVFOLD_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+KVFOLD_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
+KVFOLD_INLINE Floats round_down(Floats x) {
+  const Floats rounded = nearest(x);
+  return rounded > x ? rounded - 1.0f : rounded;
+}
+KVFOLD_INLINE float sum_lanes(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+KVFOLD_INLINE float max_lanes(Floats x) {
+  return greater(greater<float>(x[0], x[2]), greater<float>(x[1], x[3]));
+}
+KVFOLD_INLINE bool any_above(Floats a, Floats b) {
+  const Ints above = a > b;
+  return above[0] | above[1] | above[2] | above[3];
+}
+KVFOLD_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+KVFOLD_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+KVFOLD_INLINE Floats from_f16(Halves x) {
+  const Words bits = widen(x), shifted = (bits & 0x7fffu) << 13;
+  const Words finite = (Words)((Floats)shifted * 0x1p112f);
+  const Words absolute = shifted >= 0x0f800000u ? shifted | 0x7f800000u : finite;
+  return (Floats)(absolute | (bits & 0x8000u) << 16);
+}
+KVFOLD_INLINE Halves load_bytes(const void* from) {
+  return __builtin_convertvector(load<Bytes>(from), Halves);
+}
+KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
+  return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+
+#endif
+
+// 2^x for x <= 0, within 3e-7. Below -100 it is 0, which keeps slow subnormals out of the sums.
+KVFOLD_INLINE Floats exp2_lanes(Floats x) {
+  const Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
+  Floats power = fused(splat(1.3218677e-3f), fraction, splat(9.6717072e-3f));
+  power = fused(power, fraction, splat(5.5508931e-2f));
+  power = fused(power, fraction, splat(2.4022238e-1f));
+  power = fused(power, fraction, splat(6.9314686e-1f));
+  power = fused(power, fraction, splat(1.0f));
+  return x < -100.0f ? Floats{} : power * (Floats)(((Words)shifted + 127u) << 23);
+}
+
+KVFOLD_INLINE float exp2_scalar(float x) { return exp2_lanes(splat(x))[0]; }
+
+KVFOLD_INLINE Floats tanh_lanes(Floats x) {
+  const Floats size = magnitude(x), square = x * x;
+  const Floats decay = exp2_lanes(size * (-2 * kLog2e));
+  const Floats far = (Floats)((Words)((1.0f - decay) / (1.0f + decay)) | ((Words)x & 0x80000000u));
+  // Near zero the quotient cancels, so use the series.
+  Floats series = fused(square, splat(62.0f / 2835), splat(-17.0f / 315));
+  series = fused(series, square, splat(2.0f / 15));
+  series = fused(series, square, splat(-1.0f / 3));
+  return size < 0.3f ? fused(series * square, x, x) : far;
+}
+
+}  // namespace kvfold::KVFOLD_BUILD

@@ -1,0 +1,26 @@
+// What the kernels run on: the build for this processor, and PyTorch's threads.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "types.h"
+
+namespace kvfold {
+
+// The builds that this processor can run, fastest first.
+std::vector<std::string> supported_builds();
+void select_build(const std::string& name);
+const Kernels& kernels();
+
+// Finds PyTorch's thread pool in a library that is already loaded. Until then, work is serial.
+bool use_torch_threads(const std::string& library);
+
+// How many workers are worth waking for `tasks` tasks of about `operations` multiplications in all.
+int worker_count(int64_t tasks, double operations);
+
+// Calls `run(task, worker)` for each task, in order of index, as workers come free. It must not throw.
+void parallel_for(int64_t tasks, int workers, const std::function<void(int64_t, int)>& run);
+
+}  // namespace kvfold

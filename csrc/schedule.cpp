@@ -1,0 +1,129 @@
+#include "schedule.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "runtime.h"
+
+namespace kvfold {
+namespace {
+
+// As many rows as keep their queries and outputs in the first-level cache beside a page.
+int rows_per_task(const Softmax& softmax) {
+  return std::clamp(8192 / (softmax.query_width + softmax.value_width) / 16 * 16, 32, 64);
+}
+
+// Depends on the stream alone, so that results do not vary with the batch or the thread count.
+int64_t tokens_per_task(int64_t tokens) { return std::clamp<int64_t>(tokens / 8 / 64 * 64, 512, 4096); }
+
+// The tasks that cover the same rows. Whichever finishes last merges them.
+struct Split {
+  int64_t partials;  // offset, in floats
+  int count;
+};
+
+struct Planned {
+  Task task;
+  int split;  // -1 if the task covers its rows alone
+  int part;
+};
+
+}  // namespace
+
+Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens) {
+  static constexpr int bits[] = {32, 16, 16, 16, 8, 8, 8, 4};
+  auto is_integer = [](Codec codec) { return codec >= Codec::int8; };
+  int size = 0;
+  auto take = [&](bool wanted, int bytes, int step) {
+    if (!wanted) return -1;
+    const int start = size;
+    size = (size + bytes + step - 1) / step * step;
+    return start;
+  };
+  auto plane = [&](Codec codec, int width, int step) {
+    const int padded = (width + step - 1) / step * step, bytes = padded * page_tokens * bits[int(codec)] / 8;
+    return Plane{codec, width, padded, bytes, take(true, bytes, 64), -1, -1, -1};
+  };
+  Layout layout{};
+  layout.keys = plane(keys, key_width, is_integer(keys) ? 32 / bits[int(keys)] : 1);
+  layout.values = plane(values, value_width, 4);
+  for (Plane* p : {&layout.keys, &layout.values}) p->scales = take(p->codec >= Codec::scaled_f16, 2 * page_tokens, 4);
+  layout.keys.centre = take(is_integer(keys), 2 * key_width, 4);
+  for (Plane* p : {&layout.keys, &layout.values})
+    p->page_scale = take(p->codec == Codec::e4m3 || p->codec == Codec::e5m2, 4, 4);
+  layout.page_tokens = page_tokens;
+  layout.page_bytes = (size + 63) / 64 * 64;
+  return layout;
+}
+
+int64_t run_appends(const std::vector<Append>& appends) {
+  double operations = 0;
+  for (const Append& job : appends) {
+    const Plane& plane = job.is_keys ? job.layout->keys : job.layout->values;
+    // Quantising one token costs as much as a full vector of them.
+    operations += 32.0 * plane.width * (plane.scales < 0 ? job.count : std::max<int64_t>(job.count, 8));
+  }
+  const Kernels& build = kernels();
+  std::atomic<int64_t> clipped{0};
+  parallel_for(appends.size(), worker_count(appends.size(), operations), [&](int64_t task, int) {
+    if (const int64_t count = build.append(appends[task])) clipped += count;
+  });
+  return clipped;
+}
+
+void run_attention(const Softmax& softmax, const std::vector<Stream>& streams) {
+  const int block_rows = rows_per_task(softmax);
+  const int64_t row_floats = kPartialHeader + softmax.value_width;
+  std::vector<Planned> plan;
+  std::vector<Split> splits;
+  int64_t split_floats = 0;
+  int most_rows = 0;
+  double operations = 0;
+  for (const Stream& stream : streams) {
+    const int64_t rows = stream.queries * softmax.group, past = stream.tokens - stream.queries;
+    // Last rows first: they see the most keys, and long tasks should start early.
+    for (int64_t block = (rows + block_rows - 1) / block_rows - 1; block >= 0; --block) {
+      const int64_t first = block * block_rows;
+      const int count = int(std::min<int64_t>(block_rows, rows - first));
+      const int64_t end = std::max<int64_t>(0, past + (first + count - 1) / softmax.group + 1);
+      const int64_t begin =
+          softmax.window ? std::max<int64_t>(0, past + first / softmax.group + 1 - softmax.window) : 0;
+      const int64_t parts = rows > 2 * block_rows ? 1 : std::max<int64_t>(1, (end - begin) / tokens_per_task(end - begin));
+      // Cuts fall on the page boundaries of the longest run, so that no page is read twice.
+      int64_t phase = 0, longest = 0, offset = 0;
+      for (const Run* run = stream.runs; run < stream.runs + stream.run_count; offset += run->stop - run->start, ++run)
+        if (run->stop - run->start > longest) longest = run->stop - run->start, phase = (offset - run->start) & 63;
+      auto cut = [&](int64_t part) {
+        if (part == 0 || part == parts) return part ? end : begin;
+        return ((begin + (end - begin) * part / parts - phase) & ~int64_t(63)) + phase;
+      };
+      for (int part = 0; part < parts; ++part)
+        plan.push_back({{&stream, first, count, cut(part), cut(part + 1)}, parts > 1 ? int(splits.size()) : -1, part});
+      if (parts > 1) {
+        splits.push_back({split_floats, int(parts)});
+        split_floats += parts * count * row_floats;
+      }
+      most_rows = std::max(most_rows, count);
+      operations += double(std::max(count, 4)) * (end - begin + 64) * (softmax.query_width + softmax.value_width);
+    }
+  }
+
+  const Kernels& build = kernels();
+  const int workers = worker_count(plan.size(), operations);
+  const size_t scratch_floats = build.scratch_bytes(softmax, most_rows) / sizeof(float) + 1;
+  const size_t worker_floats = scratch_floats + most_rows * row_floats + 32;
+  const std::unique_ptr<float[]> memory(new float[workers * worker_floats + split_floats]);
+  std::vector<std::atomic<int>> finished(splits.size());
+
+  parallel_for(plan.size(), workers, [&](int64_t index, int worker) {
+    const auto& [task, split, part] = plan[index];
+    float* scratch = memory.get() + worker * worker_floats;
+    float* partials = split < 0 ? scratch + scratch_floats : memory.get() + workers * worker_floats + splits[split].partials;
+    const int count = split < 0 ? 1 : splits[split].count;
+    build.attend(softmax, task, scratch, partials + part * task.rows * row_floats);
+    if (split < 0 || ++finished[split] == count) build.merge(softmax, task, partials, count);
+  });
+}
+
+}  // namespace kvfold

@@ -1,0 +1,17 @@
+// Splits checked calls into tasks and runs them. Nothing here touches Python.
+#pragma once
+
+#include <vector>
+
+#include "types.h"
+
+namespace kvfold {
+
+Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens);
+
+// Returns the number of clipped values.
+int64_t run_appends(const std::vector<Append>& appends);
+
+void run_attention(const Softmax& softmax, const std::vector<Stream>& streams);
+
+}  // namespace kvfold

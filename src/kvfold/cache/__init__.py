@@ -1,0 +1,1 @@
+"""A layer's history in pages, and the interface on plain tensors."""

@@ -1,0 +1,75 @@
+"""What a layer stores, and in which pools."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvfold.cache.checks import whole_number
+from kvfold.cache.store import Pool, Store
+from kvfold.formats import CODECS, MAX_WIDTH, PAGE_TOKENS, SMALL_PAGE_TOKENS, Layout, codec_for
+
+# The first tokens draw much of the attention and the newest most of the rest, so their errors count most.
+LEAD_TOKENS = 16
+RECENT_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Geometry:
+    heads: int
+    key_width: int
+    value_width: int
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(keys: Tensor, values: Tensor) -> "Geometry":
+        """From tensors [rows, heads, tokens, width]."""
+        return Geometry(keys.shape[1], keys.shape[3], values.shape[3], keys.dtype, values.dtype, keys.device)
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token takes uncompressed."""
+        return self.heads * (self.key_width * self.key_dtype.itemsize + self.value_width * self.value_dtype.itemsize)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSpec:
+    geometry: Geometry
+    window: int  # 0 is none
+    body: Pool
+    precise: Pool  # for the lead and the recent tokens
+    lead_tokens: int
+    recent_tokens: int
+    fp8_scales: NDArray[np.float32] | None
+
+    @staticmethod
+    def build(
+        store: Store,
+        geometry: Geometry,
+        format: tuple[str, str],
+        window: int = 0,
+        fp8_scales: NDArray[np.float32] | None = None,
+    ) -> "LayerSpec":
+        widths = [whole_number("The head size", n, 1, MAX_WIDTH) for n in (geometry.key_width, geometry.value_width)]
+        dtypes = geometry.key_dtype, geometry.value_dtype
+        keys, values = map(codec_for, format, dtypes)
+        # Sixteen bits at most, so that the size of a compressed cache does not depend on the model's dtype.
+        precise_keys, precise_values = (
+            CODECS["scaled_float16"] if dtype == torch.float32 and name != "exact" else codec_for("exact", dtype)
+            for name, dtype in zip(format, dtypes, strict=True)
+        )
+        body = Layout.of(keys, widths[0], values, widths[1], PAGE_TOKENS)
+        precise = Layout.of(precise_keys, widths[0], precise_values, widths[1], SMALL_PAGE_TOKENS)
+        return LayerSpec(
+            geometry,
+            window,
+            store.pool(body, geometry.device),
+            store.pool(precise, geometry.device),
+            LEAD_TOKENS if keys.is_integer or values.is_integer else 0,
+            RECENT_TOKENS if "int4" in format else 0,
+            fp8_scales,
+        )

@@ -1,0 +1,99 @@
+"""Where each part of a page lies. `docs/formats.md` draws it."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+MAX_WIDTH = 576
+PAGE_TOKENS = 64
+SMALL_PAGE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Codec:
+    """How one element is stored."""
+
+    name: str
+    bits: int
+    dtype: torch.dtype | None = None  # None for integer codes
+    largest: float | None = None  # what a scaled float codec maps a token's largest element to
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype is None
+
+    @property
+    def is_exact(self) -> bool:
+        return self.dtype is not None and self.largest is None
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype is not None and self.bits == 8
+
+
+# The native code numbers codecs in this order.
+CODECS = {
+    codec.name: codec
+    for codec in (
+        Codec("float32", 32, torch.float32),
+        Codec("bfloat16", 16, torch.bfloat16),
+        Codec("float16", 16, torch.float16),
+        Codec("scaled_float16", 16, torch.float16, 32768.0),
+        Codec("fp8_e4m3", 8, torch.float8_e4m3fn, 448.0),
+        Codec("fp8_e5m2", 8, torch.float8_e5m2, 57344.0),
+        Codec("int8", 8),
+        Codec("int4", 4),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The keys or the values of a page, as byte ranges. A part that the codec lacks is None."""
+
+    codec: Codec
+    is_keys: bool
+    width: int
+    padded_width: int
+    tokens: int
+    codes: slice
+    scales: slice | None
+    centre: slice | None
+    page_scale: slice | None
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """One page: `page_tokens` tokens of one KV head. Equal layouts are the same object."""
+
+    keys: Plane
+    values: Plane
+    page_tokens: int
+    page_bytes: int
+
+    @staticmethod
+    @cache
+    def of(keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, /) -> "Layout":
+        size = 0
+
+        def take(count: int, alignment: int = 4) -> slice:
+            nonlocal size
+            start, size = size, _round_up(size + count, alignment)
+            return slice(start, start + count)
+
+        codecs, widths = (keys, values), (key_width, value_width)
+        padded = _round_up(key_width, 32 // keys.bits if keys.is_integer else 1), _round_up(value_width, 4)
+        codes = [take(padded[i] * page_tokens * codecs[i].bits // 8, 64) for i in (0, 1)]
+        scales = [None if codec.is_exact else take(2 * page_tokens) for codec in codecs]
+        centres = take(2 * key_width) if keys.is_integer else None, None
+        page_scales = [take(4) if codec.is_fp8 else None for codec in codecs]
+        key_plane, value_plane = (
+            Plane(codecs[i], i == 0, widths[i], padded[i], page_tokens, codes[i], scales[i], centres[i], page_scales[i])
+            for i in (0, 1)
+        )
+        return Layout(key_plane, value_plane, page_tokens, _round_up(size, 64))
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from kvfold import _native
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=_native.supported_builds())
+def build(request):
+    """Each native build that this processor runs."""
+    before = _native.current_build()
+    _native.select_build(request.param)
+    yield request.param
+    _native.select_build(before)
+
+
+@pytest.fixture(params=["torch", *_native.supported_builds()])
+def backend(request):
+    """The reference, and the cpu backend under each build."""
+    before = _native.current_build()
+    if request.param != "torch":
+        _native.select_build(request.param)
+    yield "torch" if request.param == "torch" else "cpu"
+    _native.select_build(before)
