@@ -1,0 +1,1 @@
+"""The transformers integration, and the only code that imports it."""

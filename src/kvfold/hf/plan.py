@@ -1,0 +1,73 @@
+"""What a model's configuration asks of its cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from kvfold.errors import UnsupportedModel
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    kind: str  # "attention", or "none" for a layer that stores nothing
+    window: int = 0
+
+
+def pretrained_modules(model: Any) -> list[PreTrainedModel]:
+    """The model and the models inside it, outermost first. Wrappers such as PEFT's are looked through."""
+    modules = [m for m in getattr(model, "modules", list)() if isinstance(m, PreTrainedModel)]
+    if not modules:
+        raise UnsupportedModel(f"Expected a transformers model, not {type(model).__name__}.")
+    return modules
+
+
+def text_config(model: Any) -> Any:
+    return pretrained_modules(model)[0].config.get_text_config(decoder=True)
+
+
+def plan_layers(model: Any) -> tuple[LayerPlan, ...]:
+    outer = pretrained_modules(model)[0]
+    name = type(outer).__name__
+    if outer.config.is_encoder_decoder:
+        raise UnsupportedModel(f"{name} has an encoder, and kvfold is for decoder-only models. Use a stock cache.")
+    try:
+        layers = list(zip(*get_layer_types_and_kwargs(text_config(outer)), strict=True))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UnsupportedModel(f"{name} does not describe its layers ({error}). Use a stock cache.") from error
+    plans = []
+    for kind, options in layers:
+        if kind == "dummy":
+            plans.append(LayerPlan("none"))
+        elif kind in ("full_attention", "sliding_attention"):
+            plans.append(LayerPlan("attention", options.get("sliding_window") or 0))
+        else:
+            raise UnsupportedModel(f"{name} has {kind} layers, which kvfold does not support. Use a stock cache.")
+    return tuple(plans)
+
+
+def context_length(config: Any) -> int | None:
+    """The longest prompt that the model was made for, with any RoPE scaling that its config declares."""
+    length: int | None = getattr(config, "max_position_embeddings", None)
+    if length is None:
+        return None
+    for rope in _rope_settings(config):
+        if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+            base = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+            length = max(length, int(base * (rope.get("factor") or 1)))
+    return length
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length past which long RoPE changes its frequencies, and so outdates every cached key."""
+    for rope in _rope_settings(config):
+        if rope.get("rope_type") == "longrope":
+            switch: int | None = rope.get("original_max_position_embeddings")
+            return switch
+    return None
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope, *(value for value in rope.values() if isinstance(value, dict))]

@@ -1,0 +1,99 @@
+"""Feeds a long prompt in chunks."""
+
+import inspect
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor, nn
+
+from kvfold.cache.checks import check_tensor, whole_number
+from kvfold.errors import InvalidInput
+from kvfold.hf.cache import Cache
+from kvfold.hf.inputs import check_context
+from kvfold.hf.plan import pretrained_modules, rope_switch
+
+
+@torch.no_grad()
+def prefill(
+    model: nn.Module,
+    input_ids: Tensor,
+    cache: Cache,
+    *,
+    attention_mask: Tensor | None = None,
+    chunk_size: int = 512,
+    progress: bool = True,
+) -> Cache:
+    """Adds all of `input_ids` [batch, tokens] after what `cache` holds, and returns the cache.
+
+    `attention_mask` has the shape of `input_ids` and marks their padding. The progress bar shows only
+    on a terminal. If any chunk fails, the cache is as it was before the call.
+    """
+    if not isinstance(cache, Cache):
+        raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
+    outer = pretrained_modules(model)[0]
+    cache._check_model(outer)
+    input_ids = _checked_ids(input_ids, outer).to(outer.device)
+    mask = _whole_mask(cache, input_ids, attention_mask)
+    check_context(cache._config, int(mask.sum(1).max()))
+    seen, tokens = cache.get_seq_length(), input_ids.shape[1]
+    stops = _chunk_stops(cache, tokens, whole_number("chunk_size", chunk_size, 1))
+
+    accepted = inspect.signature(outer.forward).parameters
+    options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+    positions = None if mask.all() else (mask.cumsum(1) - 1).clamp(min=0)
+    with cache._all_or_nothing(), progress_bar(progress) as bar:
+        task = bar.add_task("Reading tokens", total=tokens)
+        for start, stop in zip([0, *stops], stops, strict=False):
+            if positions is not None:
+                options["attention_mask"] = mask[:, : seen + stop]
+                options["position_ids"] = positions[:, seen + start : seen + stop]
+            model(input_ids=input_ids[:, start:stop], cache=cache, use_cache=True, **options)
+            bar.update(task, completed=stop)
+    return cache
+
+
+def progress_bar(wanted: bool) -> Progress:
+    """On standard error, and only if that is a terminal."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not (wanted and console.is_terminal),
+    )
+
+
+def _checked_ids(input_ids: Tensor, model: Any) -> Tensor:
+    if isinstance(input_ids, Tensor) and input_ids.ndim == 1:
+        input_ids = input_ids[None]
+    check_tensor("input_ids", input_ids, ["batch", "tokens"])
+    if input_ids.dtype not in (torch.int32, torch.int64) or not len(input_ids):
+        raise InvalidInput(f"input_ids must be at least one row of integers, not {len(input_ids)} of {input_ids.dtype}.")
+    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    if size and ((input_ids < 0) | (input_ids >= size)).any():
+        raise InvalidInput(f"input_ids has an id outside the model's {size:,} tokens. Use the model's own tokenizer.")
+    return input_ids
+
+
+def _whole_mask(cache: Cache, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """[batch, cached and new tokens]"""
+    if attention_mask is not None:
+        check_tensor("attention_mask", attention_mask, input_ids.shape)
+    new = torch.ones_like(input_ids) if attention_mask is None else attention_mask.bool().to(input_ids)
+    state = cache._state
+    if not state.seen:
+        return new
+    past = torch.from_numpy(state.mask()).to(new)
+    return torch.cat([past.repeat_interleave(state.repeats_for(len(new)), 0), new], 1)
+
+
+def _chunk_stops(cache: Cache, tokens: int, chunk_size: int) -> list[int]:
+    # Long RoPE picks its frequencies by the longest position of a pass, so the first has to reach past it.
+    switch = rope_switch(cache._config)
+    first = max(chunk_size, switch + 1) if switch is not None and tokens > switch else chunk_size
+    return [*range(first, tokens, chunk_size), tokens] if tokens else []

@@ -1,0 +1,97 @@
+"""Tiny random models, and generation that returns logits."""
+
+import copy
+from functools import cache
+
+import torch
+import transformers as hf
+
+import kvfold
+
+VOCAB = 97
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.2,  # near-uniform attention would hide faults of position
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+_MIXED = _GROUPED | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_LATENT = _EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8192}
+
+FAMILIES = {
+    "llama": _GROUPED,
+    "qwen3": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 12},
+    "gpt_neox": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma2": _MIXED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": _MIXED,
+    "gemma4_text": _MIXED
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gpt_oss": _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "deepseek_v2": _LATENT | {"q_lora_rank": None},
+    "deepseek_v3": _LATENT | {"q_lora_rank": 16, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+}
+
+
+def build(family, implementation="eager", **overrides):
+    torch.manual_seed(1)
+    config = hf.AutoConfig.for_model(family, **copy.deepcopy(_COMMON | FAMILIES.get(family, {}) | overrides))
+    return hf.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+
+
+@cache
+def pair(family):
+    """A stock eager model and its attached twin. Tests must not change them."""
+    stock = build(family)
+    return stock, kvfold.attach(copy.deepcopy(stock))
+
+
+def prompt(tokens, rows=1, seed=0):
+    return torch.randint(1, VOCAB, (rows, tokens), generator=torch.Generator().manual_seed(seed))
+
+
+def generate(model, ids, cache=None, mask=None, new=6, **options):
+    """The tokens, and the logits of each step."""
+    torch.manual_seed(2)
+    mask = torch.ones_like(ids) if mask is None else mask
+    options |= {"output_logits": True, "return_dict_in_generate": True} | ({} if cache is None else {"cache": cache})
+    output = model.generate(ids, attention_mask=mask, max_new_tokens=new, **options)
+    return output.sequences, torch.stack(output.logits)
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    assert torch.equal(actual[0], expected[0])
+    assert_close(actual[1], expected[1], tolerance)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+@torch.no_grad()
+def logits(model, ids, cache=None, **options):
+    return model(ids, cache=cache, **options).logits
