@@ -1,15 +1,12 @@
-// The Python module. Every shape, length and page id is checked here, with the GIL held, so the
-// kernels can trust their descriptors.
+// The Python side of pages. Every shape, length and page id is checked here, with the GIL held,
+// so the kernels can trust their descriptors.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <cmath>
 #include <deque>
 #include <memory>
 
-#include "runtime.h"
 #include "schedule.h"
 
 namespace nb = nanobind;
@@ -303,16 +300,8 @@ void attend(const nb::list& jobs, size_t heads, bool latent, float scale, float 
 }
 
 }  // namespace
-}  // namespace kvfold
 
-NB_MODULE(_native, module) {
-  using namespace kvfold;
-  nb::set_leak_warnings(false);  // caches may outlive the module at exit
-  module.def("supported_builds", supported_builds);
-  module.def("select_build", select_build);
-  module.def("current_build", [] { return kernels().name; });
-  module.def("use_torch_threads", use_torch_threads);
-
+void bind_pages(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int, int, int, int, int, int32_t>())
       .def("set_slab", &Pool::set_slab, "index"_a, "memory"_a.none())
@@ -322,3 +311,5 @@ NB_MODULE(_native, module) {
              "values"_a.noconvert(), "firsts"_a.none(), "counts"_a.none(), "scales"_a.none(), "centres"_a.none());
   module.def("attend", attend, "jobs"_a, "heads"_a, "latent"_a, "scale"_a, "softcap"_a, "window"_a, "sinks"_a.none());
 }
+
+}  // namespace kvfold

@@ -20,8 +20,11 @@ _HOMES = {
     "PagedKVCache": "cache.paged",
     "attach": "hf.attach",
     "attention": "cache.dense",
+    "calibrate": "tools.calibrate",
     "detach": "hf.attach",
+    "gated_delta_rule": "delta.rule",
     "prefill": "hf.prefill",
+    "read_fp8_scales": "storage.scales",
 }
 
 __all__ = [

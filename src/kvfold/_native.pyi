@@ -23,6 +23,9 @@ def append(
     scales: Any,
     centres: Any,
 ) -> int: ...
+def weigh(
+    job: Any, heads: int, latent: bool, scale: float, softcap: float, window: int, sinks: Any, peak: bool
+) -> None: ...
 def attend(
     jobs: list[Any], heads: int, latent: bool, scale: float, softcap: float, window: int, sinks: Any
 ) -> None: ...

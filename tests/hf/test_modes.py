@@ -58,7 +58,9 @@ def test_exact_matches_eager(family, mode, backend):
     cache = kvfold.Cache(model, "exact", backend=backend)
     if "warm" in mode:
         kvfold.prefill(model, ids[:, :50], cache, attention_mask=mask[:, :50], chunk_size=16)
-    plain = {name: value for name, value in options.items() if name in ("num_beams", "do_sample", "num_return_sequences")}
+    plain = {
+        name: value for name, value in options.items() if name in ("num_beams", "do_sample", "num_return_sequences")
+    }
     assert_same(generate(model, ids, cache, mask, **options), generate(stock, ids, None, mask, **plain))
     assert cache.get_seq_length() == 75
 

@@ -36,7 +36,9 @@ def test_decode_over_many_pages(backend, format, dtype, sharpness):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("width", "value_width"), [(1, 1), (19, 64), (80, 80), (96, 96), (192, 128), (256, 256), (576, 576)])
+@pytest.mark.parametrize(
+    ("width", "value_width"), [(1, 1), (19, 64), (80, 80), (96, 96), (192, 128), (256, 256), (576, 576)]
+)
 def test_head_sizes(backend, format, width, value_width):
     kv, seq = filled(backend, format, 150, width=width, value_width=value_width)
     assert error_of(kv, seq, torch.randn(6, 5, width)) < tolerance(format)
@@ -108,7 +110,10 @@ def test_results_do_not_depend_on_threads_or_batch(build):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 6), (3, 6), (6, 6), (6, 3), (2, 0), (300, 700)])
 def test_attention_on_plain_tensors(backend, dtype, queries, keys):
-    q, k, v = (torch.randn(2, t, h, d).to(dtype).transpose(1, 2) for t, h, d in ((queries, 6, 24), (keys, 2, 24), (keys, 2, 10)))
+    q, k, v = (
+        torch.randn(2, t, h, d).to(dtype).transpose(1, 2)
+        for t, h, d in ((queries, 6, 24), (keys, 2, 24), (keys, 2, 10))
+    )
     for options in ({}, {"window": 4, "softcap": 2.0, "sinks": torch.randn(6)}):
         expected = torch.stack([dense_attention(*row, **options) for row in zip(q, k, v, strict=True)])
         actual = kvfold.attention(q, k, v, backend=backend, **options)

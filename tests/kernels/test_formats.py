@@ -12,7 +12,9 @@ LOSS = {"exact": 1e-12, "int8": 0.008, "int4": 0.11, "fp8_e4m3": 0.035, "fp8_e5m
 
 
 def stored(format, keys, values, backend="auto", pieces=(), **options):
-    kv = kvfold.PagedKVCache(1, len(keys), keys.shape[2], format, value_dim=values.shape[2], dtype=keys.dtype, backend=backend, **options)
+    kv = kvfold.PagedKVCache(
+        1, len(keys), keys.shape[2], format, value_dim=values.shape[2], dtype=keys.dtype, backend=backend, **options
+    )
     seq = kv.allocate_sequence()
     for part in zip(keys.tensor_split(pieces, 1), values.tensor_split(pieces, 1), strict=True):
         kv.append(0, seq, *part)
@@ -25,7 +27,9 @@ def page_bytes(kv, seq):
     for span in kv._history(0, seq).spans():
         pages, layout = span.memory.read(span.table.ravel()), span.memory.layout
         for plane in (layout.keys, layout.values):
-            parts += [pages[:, at].flatten() for at in (plane.codes, plane.scales, plane.centre, plane.page_scale) if at]
+            parts += [
+                pages[:, at].flatten() for at in (plane.codes, plane.scales, plane.centre, plane.page_scale) if at
+            ]
     return torch.cat(parts)
 
 

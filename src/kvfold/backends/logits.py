@@ -86,7 +86,7 @@ def logits_of(queries: Queries, block: Block, softmax: Softmax) -> Tensor:
     hidden = (key_at < 0) | (key_at > query_at)
     if softmax.window:
         hidden |= key_at <= query_at - softmax.window
-    return logits.unflatten(1, queries.vectors.shape[1:3]).masked_fill(hidden, -torch.inf)
+    return logits.view(*queries.vectors.shape[:3], -1).masked_fill(hidden, -torch.inf)
 
 
 def _length(span: Span) -> Counts:

@@ -20,5 +20,5 @@ class _NoGradient(torch.autograd.Function):
 
 def refuse_gradient(output: Tensor, *inputs: Tensor) -> Tensor:
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        output = _NoGradient.apply(output, *inputs)
+        output = _NoGradient.apply(output, *inputs)  # type: ignore[no-untyped-call]
     return output

@@ -34,6 +34,14 @@ def check_window(window: int | None) -> int:
     return 0 if window is None else whole_number("window", window, 1, _LARGEST_WINDOW)
 
 
+def resolve_device(device: torch.device | str) -> torch.device:
+    """With its index, as tensors report it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise InvalidInput(f"The device {device!r} is not available: {str(error).splitlines()[0]}") from error
+
+
 def check_tensor(
     name: str,
     x: Any,
@@ -68,7 +76,9 @@ def make_softmax(
     if sinks is not None:
         check_tensor("sinks", sinks, [query_heads], device=queries.device)
         sinks = sinks.detach().float().contiguous()
-    return Softmax(heads, False, 1 / math.sqrt(width) if scale is None else float(scale), float(softcap or 0), window, sinks)
+    return Softmax(
+        heads, False, 1 / math.sqrt(width) if scale is None else float(scale), float(softcap or 0), window, sinks
+    )
 
 
 def layer_scales(scales: FP8Scales, layer: int, heads: int | None = None) -> NDArray[np.float32]:

@@ -66,12 +66,12 @@ class History(NamedTuple):
         write = Write(keys, values, None, None, spec.fp8_scales)
         if counts is not None or fewest < spec.lead_tokens:
             added = np.full(len(tokens), keys.shape[2]) if counts is None else counts
-            leading = self._per_stream(np.clip(spec.lead_tokens - tokens, 0, added))
-            if leading.any():
+            leading = self._per_stream(np.minimum(np.maximum(spec.lead_tokens - tokens, 0), added))
+            if fewest < spec.lead_tokens:
                 lead, _ = lead.append(Write(keys, values, None, leading))
             write = write._replace(firsts=leading, counts=self._per_stream(added) - leading)
             tokens = tokens + added
-            fewest = int(tokens.min())
+            fewest = min(tokens.tolist())
         else:
             tokens, fewest = tokens + keys.shape[2], fewest + keys.shape[2]
         body, newly_clipped = body.append(write)
@@ -98,9 +98,10 @@ class History(NamedTuple):
     def drop_last(self, counts: Counts) -> "History":
         """Without the last `counts[row]` real tokens."""
         tokens, removed = self.tokens - counts, self._per_stream(counts)
-        if self.spec.window and (
-            np.maximum(self.held - removed, 0) < self._per_stream(np.minimum(tokens, self._window_tokens))
-        ).any():
+        if (
+            self.spec.window
+            and (np.maximum(self.held - removed, 0) < self._per_stream(np.minimum(tokens, self._window_tokens))).any()
+        ):
             raise InvalidInput(
                 f"Cannot go back {counts.max()} tokens: the sliding window has freed pages that would be needed "
                 "again. Fork at the point that you want to return to."
@@ -146,6 +147,7 @@ def _append_recent(recent: Segment, write: Write, wanted: int) -> Segment:
         counts = np.full_like(recent.lengths, tokens) if write.counts is None else write.counts
         dropped = (recent.lengths + counts - wanted) // size * size
         skipped = np.maximum(dropped - recent.lengths, 0)
-        recent = recent.truncate(np.where(skipped > 0, 0, recent.lengths))
+        if recent.longest:
+            recent = recent.truncate(np.where(skipped > 0, 0, recent.lengths))
         write = write._replace(firsts=skipped + (0 if write.firsts is None else write.firsts), counts=counts - skipped)
     return recent.append(write)[0]

@@ -17,6 +17,7 @@ from kvfold.cache.checks import (
     check_window,
     layer_scales,
     make_softmax,
+    resolve_device,
     whole_number,
 )
 from kvfold.cache.history import History
@@ -56,7 +57,7 @@ class PagedKVCache:
             whole_number("value_dim", head_dim if value_dim is None else value_dim, 1, MAX_WIDTH),
             dtype,
             dtype,
-            _resolve_device(device),
+            resolve_device(device),
         )
         if scales is not None:
             check_scales(scales, names, layers)
@@ -204,11 +205,3 @@ class PagedKVCache:
 
     def _history(self, layer: int, seq: int) -> History:
         return self._layers(seq)[whole_number("layer", layer, 0, len(self._specs) - 1)]
-
-
-def _resolve_device(device: torch.device | str) -> torch.device:
-    """With its index, as tensors report it."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
-        raise InvalidInput(f"The device {device!r} is not available: {str(error).splitlines()[0]}") from error

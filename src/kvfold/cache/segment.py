@@ -61,8 +61,8 @@ class Segment(NamedTuple):
         return Span(self.pool.memory, self.table.ids, None, self.lengths if stops is None else stops)
 
     def holding(self, table: PageTable, lengths: Counts) -> "Segment":
-        room = int((-lengths % self.pool.allocator.page_tokens).min()) if len(lengths) else 0
-        return Segment(self.pool, table, lengths, int(lengths.max(initial=0)), room)
+        size, counts = self.pool.allocator.page_tokens, set(lengths.tolist())
+        return Segment(self.pool, table, lengths, max(counts), min(-count % size for count in counts))
 
 
 def read_span(span: Span, stream: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """What a layer stores, and in which pools."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +17,7 @@ LEAD_TOKENS = 16
 RECENT_TOKENS = 32
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     heads: int
     key_width: int
     value_width: int

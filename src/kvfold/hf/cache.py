@@ -66,7 +66,8 @@ class Cache(transformers.Cache):
         state, (keys, values) = self._state, self._settings.format
         histories = state.histories
         dense_bytes = sum(
-            history.spec.geometry.token_bytes * min(state.seen, history.spec.window - 1 if history.spec.window else state.seen)
+            history.spec.geometry.token_bytes
+            * min(state.seen, history.spec.window - 1 if history.spec.window else state.seen)
             for history in histories
         )
         return CacheStats(

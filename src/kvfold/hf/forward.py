@@ -22,6 +22,10 @@ from kvfold.hf.state import State, padding_of
 SPARE_RECENT_TOKENS = 64
 SPARE_WINDOW_TOKENS = 1024
 
+# A short pass appends to all layers at its end. Between layers the weights push the bookkeeping
+# out of the processor's caches, and it runs several times slower.
+_DEFERRED_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -54,6 +58,8 @@ class ForwardPass:
         self._recording = recording
         self.padding = None if self.real is None else RealTokens(self.real)
         self._written: dict[int, History] = {}
+        self._deferred: dict[int, tuple[History, Tensor, Tensor]] = {}
+        self._empty: dict[tuple[Geometry, int], History] = {}
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> Handle:
         if layer in self.updated or keys.ndim != 4 or (len(keys), keys.shape[2]) != (self.before.rows, self.tokens):
@@ -67,7 +73,7 @@ class ForwardPass:
         """The layer's history before this pass."""
         history = self.before.layers[layer]
         if history is None:
-            return History.empty(self._new_spec(layer, Geometry.of(keys, values)), self.before.rows)
+            return self._empty_history(layer, Geometry.of(keys, values))
         if Geometry.of(keys, values) != history.spec.geometry:
             raise InvalidInput(
                 f"Layer {layer} now gives {Geometry.of(keys, values)}, but the cache holds {history.spec.geometry}. "
@@ -96,8 +102,14 @@ class ForwardPass:
 
     def write(self, layer: int, past: History, keys: Tensor, values: Tensor) -> None:
         """Adds the pass's tokens to the layer, once: layers that share its keys attend through it again."""
-        if layer in self._written:
+        if layer in self._written or layer in self._deferred:
             return
+        if self.before.rows * self.tokens <= _DEFERRED_TOKENS:
+            self._deferred[layer] = past, keys, values
+        else:
+            self._append(layer, past, keys, values)
+
+    def _append(self, layer: int, past: History, keys: Tensor, values: Tensor) -> None:
         spare = (SPARE_RECENT_TOKENS, SPARE_WINDOW_TOKENS) if self._recording else (0, 0)
         counts = None
         if self.padding is not None:
@@ -106,6 +118,8 @@ class ForwardPass:
 
     def result(self) -> State:
         before, plans = self.before, self.settings.plans
+        for layer in self._deferred:
+            self._append(layer, *self._deferred[layer])
         for layer, plan in enumerate(plans):
             if plan.kind == "attention" and layer not in self._written:
                 raise UnsupportedModel(f"Layer {layer} did not attend through the cache. Use a stock cache.")
@@ -114,10 +128,13 @@ class ForwardPass:
 
     def close(self) -> None:
         """Lets go of every page, though a traceback may keep this object alive."""
-        self._written = {}
+        self._written, self._deferred = {}, {}
         self.before = self.before.cleared()
 
-    def _new_spec(self, layer: int, geometry: Geometry) -> LayerSpec:
-        settings = self.settings
+    def _empty_history(self, layer: int, geometry: Geometry) -> History:
+        settings, window = self.settings, self.settings.plans[layer].window
         scales = None if settings.scales is None else layer_scales(settings.scales, layer, geometry.heads)
-        return LayerSpec.build(settings.store, geometry, settings.format, settings.plans[layer].window, scales)
+        if scales is not None or (geometry, window) not in self._empty:
+            spec = LayerSpec.build(settings.store, geometry, settings.format, window, scales)
+            self._empty[geometry, window] = History.empty(spec, self.before.rows)
+        return self._empty[geometry, window]

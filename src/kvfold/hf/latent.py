@@ -27,7 +27,8 @@ def attend_latent(handle: Handle, query: Tensor, latent: Tensor, rotary_key: Ten
     expanded = softmax._replace(heads=query.shape[1])
     if past.is_empty:
         # With no history, expanding is the cheaper way.
-        output = forward.attend(past, query, *module.expand_kv(latent, rotary_key), expanded)
+        keys, values = module.expand_kv(latent, rotary_key)
+        output = forward.attend(past, query, keys, values, expanded)
     elif _can_absorb(module.kv_b_proj):
         plain_width = query.shape[3] - rotary_key.shape[3]
         weight = module.kv_b_proj.weight.view(query.shape[1], -1, latent.shape[3])
@@ -48,8 +49,8 @@ def attend_latent(handle: Handle, query: Tensor, latent: Tensor, rotary_key: Ten
 
 def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
     """[rows, heads, tokens, a] times [heads, a, b], without repeating the matrices for each row."""
-    rows, _, tokens, _ = x.shape
-    return torch.bmm(x.transpose(0, 1).flatten(1, 2), matrices).unflatten(1, (rows, tokens)).transpose(0, 1)
+    rows, heads, tokens, _ = x.shape
+    return torch.bmm(x.transpose(0, 1).flatten(1, 2), matrices).view(heads, rows, tokens, -1).transpose(0, 1)
 
 
 def _can_absorb(projection: Any) -> bool:

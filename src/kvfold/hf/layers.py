@@ -17,7 +17,7 @@ class PagedLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, cache: "Cache", index: int, window: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # Weak, so that dropping a cache frees its pages at once.
         self._cache, self._index = weakref.proxy(cache), index
         self.is_sliding = window > 0

@@ -73,7 +73,9 @@ def _checked_ids(input_ids: Tensor, model: Any) -> Tensor:
         input_ids = input_ids[None]
     check_tensor("input_ids", input_ids, ["batch", "tokens"])
     if input_ids.dtype not in (torch.int32, torch.int64) or not len(input_ids):
-        raise InvalidInput(f"input_ids must be at least one row of integers, not {len(input_ids)} of {input_ids.dtype}.")
+        raise InvalidInput(
+            f"input_ids must be at least one row of integers, not {len(input_ids)} of {input_ids.dtype}."
+        )
     size = getattr(model.get_input_embeddings(), "num_embeddings", None)
     if size and ((input_ids < 0) | (input_ids >= size)).any():
         raise InvalidInput(f"input_ids has an id outside the model's {size:,} tokens. Use the model's own tokenizer.")

@@ -1,9 +1,8 @@
 """Hands out page ids, counts their references, and opens and closes slabs as they fill and empty."""
 
+import heapq
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -36,11 +35,12 @@ class Budget:
         self._lock = threading.Lock()
         self._released: deque[tuple[Allocator, Ids]] = deque()
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self._lock:
-            self._drain()
-            yield
+    def __enter__(self) -> None:
+        self._drain_unless_busy()
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
         self._drain_unless_busy()
 
     def release(self, allocator: "Allocator", ids: Ids) -> None:
@@ -51,14 +51,11 @@ class Budget:
     def _drain_unless_busy(self) -> None:
         while self._released and self._lock.acquire(blocking=False):
             try:
-                self._drain()
+                while self._released:
+                    allocator, ids = self._released.popleft()
+                    allocator._release(ids)
             finally:
                 self._lock.release()
-
-    def _drain(self) -> None:
-        while self._released:
-            allocator, ids = self._released.popleft()
-            allocator._release(ids)
 
 
 class Allocator:
@@ -70,60 +67,67 @@ class Allocator:
         self.budget = budget
         self._slabs = slabs
         self._references = np.zeros(0, np.int32)
-        self._slab_use = np.zeros(0, np.int64)
+        self._slab_use: list[int] = []
+        self._free: list[int] = []  # a heap
 
     @property
     def pages_in_use(self) -> int:
-        with self.budget.locked():
-            return int(self._slab_use.sum())
+        with self.budget:
+            return sum(self._slab_use)
 
     def allocate(self, count: int) -> Ids:
         """`count` pages with one reference each. The lowest come first, so that high slabs can empty."""
         budget, size = self.budget, self._slabs.slab_pages
         cost = count * (self.page_bytes + ID_BYTES)
-        with budget.locked():
+        with budget:
             if budget.limit is not None and budget.used + cost > budget.limit:
                 raise OutOfPages(
                     f"The cache needs {cost:,} more bytes, and has {budget.limit - budget.used:,} of its "
                     f"{budget.limit:,} left. Raise max_bytes, use a smaller format, or free a sequence or a fork."
                 )
-            self._make_room(count)
-            slabs = np.flatnonzero(self._slab_use < size)
-            slabs = slabs[: np.searchsorted(np.cumsum(size - self._slab_use[slabs]), count) + 1]
-            candidates = (slabs[:, None] * size + np.arange(size)).ravel()
-            ids: Ids = candidates[self._references[candidates] == 0][:count].astype(np.int32)
-            self._open(slabs[self._slab_use[slabs] == 0].tolist() if count else [])
+            while len(self._free) < count:
+                self._add_slab()
+            pages = [heapq.heappop(self._free) for _ in range(count)]
+            try:
+                self._open([slab for slab in sorted({page // size for page in pages}) if not self._slab_use[slab]])
+            except BaseException:
+                for page in pages:
+                    heapq.heappush(self._free, page)
+                raise
+            for page in pages:
+                self._slab_use[page // size] += 1
+            ids = np.array(pages, np.int32)
             self._references[ids] = 1
-            np.add.at(self._slab_use, ids // size, 1)
             budget.used += cost
             return ids
 
     def retain(self, ids: Ids) -> None:
-        with self.budget.locked():
+        with self.budget:
             np.add.at(self._references, ids, np.int32(1))
 
     def release(self, ids: Ids) -> None:
         self.budget.release(self, ids)
 
     def is_shared(self, ids: Ids) -> NDArray[np.bool_]:
-        with self.budget.locked():
+        with self.budget:
             return self._references[ids] > 1
 
     def check_integrity(self, tables: list[Ids]) -> None:
         """Asserts that the references are exactly those of `tables`."""
-        with self.budget.locked():
+        with self.budget:
             listed = np.concatenate([np.zeros(0, np.int32), *(ids[ids >= 0] for ids in tables)])
             assert np.array_equal(np.bincount(listed, minlength=len(self._references)), self._references)
             in_use = (self._references > 0).reshape(-1, self._slabs.slab_pages).sum(1)
-            assert np.array_equal(in_use, self._slab_use)
+            assert in_use[: len(self._slab_use)].tolist() == self._slab_use
+            assert len(set(self._free)) + in_use.sum() == len(self._slab_use) * self._slabs.slab_pages
 
-    def _make_room(self, count: int) -> None:
+    def _add_slab(self) -> None:
         size = self._slabs.slab_pages
-        missing = count - (len(self._references) - int(self._slab_use.sum()))
-        if missing > 0:
-            added = max(-(-missing // size), len(self._slab_use))
-            self._references = np.concatenate([self._references, np.zeros(added * size, np.int32)])
-            self._slab_use = np.concatenate([self._slab_use, np.zeros(added, np.int64)])
+        first = len(self._slab_use) * size
+        if first == len(self._references):
+            self._references = np.concatenate([self._references, np.zeros(max(first, size), np.int32)])
+        self._free.extend(range(first, first + size))  # larger than all the rest, so still a heap
+        self._slab_use.append(0)
 
     def _open(self, slabs: list[int]) -> None:
         for done, slab in enumerate(slabs):
@@ -136,10 +140,10 @@ class Allocator:
 
     def _release(self, ids: Ids) -> None:
         np.subtract.at(self._references, ids, np.int32(1))
-        freed = ids[self._references[ids] == 0]
-        if len(freed):
-            slabs = np.unique(freed) // self._slabs.slab_pages
-            np.subtract.at(self._slab_use, slabs, 1)
-            self.budget.used -= len(slabs) * (self.page_bytes + ID_BYTES)
-            for slab in set(slabs[self._slab_use[slabs] == 0].tolist()):
+        for page in set(ids[self._references[ids] == 0].tolist()):
+            slab = page // self._slabs.slab_pages
+            heapq.heappush(self._free, page)
+            self.budget.used -= self.page_bytes + ID_BYTES
+            self._slab_use[slab] -= 1
+            if not self._slab_use[slab]:
                 self._slabs.close_slab(slab)

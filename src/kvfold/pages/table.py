@@ -14,18 +14,14 @@ class _References:
     __slots__ = ("allocator", "holders", "ids", "owned", "tails_private")
 
     def __init__(self, allocator: Allocator, ids: Ids) -> None:
-        self.owned: Ids | None = None
-        self.allocator, self.ids = allocator, ids
+        """Takes over references that the caller has made."""
+        self.allocator, self.ids, self.owned = allocator, ids, ids[ids >= 0]
         self.holders: set[int] = set()
         # True while the partly filled pages are known to be in no other table.
         self.tails_private = False
-        listed = ids[ids >= 0]
-        if len(listed):
-            allocator.retain(listed)
-            self.owned = listed
 
     def __del__(self) -> None:
-        if self.owned is not None:
+        if len(self.owned):
             self.allocator.release(self.owned)
 
 
@@ -60,7 +56,8 @@ class PageTable:
         return PageTable(self._references)
 
     def select(self, streams: Counts) -> "PageTable":
-        return self._derive(self.ids[streams])
+        ids = self.ids[streams]
+        return self._derive(np.ascontiguousarray(ids[:, (ids >= 0).any(0)]))
 
     def slice(self, first_pages: Counts | int, tokens: Counts) -> "PageTable":
         """For each stream, the pages from `first_pages` on that hold `tokens` tokens."""
@@ -72,43 +69,49 @@ class PageTable:
 
     def reserve(self, stored: Counts, added: Counts | int, copy: Callable[[Ids, Ids], None]) -> "PageTable":
         """A table with room for `added` tokens after `stored`. It copies the shared pages among those."""
-        allocator = self.allocator
         have, need = self._pages_for(stored), self._pages_for(stored + added)
-        partial = np.flatnonzero(stored % allocator.page_tokens)
-        if len(self._references.holders) == 1:
-            partial = partial[allocator.is_shared(self.ids[partial, have[partial] - 1])]
-        shared = partial[np.broadcast_to(added, stored.shape)[partial] > 0]
+        shared = copied = (stored % self.allocator.page_tokens).nonzero()[0]
+        if len(shared):
+            if len(self._references.holders) == 1:
+                shared = shared[self.allocator.is_shared(self.ids[shared, have[shared] - 1])]
+            copied = shared if isinstance(added, int) else shared[added[shared] > 0]
+            have[copied] -= 1
         table = self
-        if count := len(shared) + int((need - have).sum()):
-            ids = np.full((len(stored), need.max()), -1, np.int32)
-            ids[:, : have.max()] = self.ids[:, : have.max()]
+        if count := sum((need - have).tolist()):
+            ids = np.full((len(stored), max(need.tolist())), -1, np.int32)
+            ids[:, : self.ids.shape[1]] = self.ids
             columns = np.arange(ids.shape[1])
-            fresh = allocator.allocate(count)
-            try:
-                if len(shared):
-                    copy(ids[shared, have[shared] - 1], fresh[: len(shared)])
-                    ids[shared, have[shared] - 1] = fresh[: len(shared)]
-                ids[(columns >= have[:, None]) & (columns < need[:, None])] = fresh[len(shared) :]
-                table = self._derive(ids)
-            finally:
-                allocator.release(fresh)
+            new = (columns >= have[:, None]) & (columns < need[:, None])
+            ids[new] = -1
+            fresh = self.allocator.allocate(count)
+            self._retain(ids)
+            ids[new] = fresh
+            table = PageTable(_References(self.allocator, ids))
+            if len(copied):
+                copy(self.ids[copied, have[copied]], ids[copied, have[copied]])
         # Streams that take no token now keep their shared tails.
-        table._references.tails_private = len(shared) == len(partial)
+        table._references.tails_private = len(copied) == len(shared)
         return table
 
     def _derive(self, ids: Ids) -> "PageTable":
-        self._references.tails_private = False
+        self._retain(ids)
         return PageTable(_References(self.allocator, ids))
 
+    def _retain(self, ids: Ids) -> None:
+        if self.ids.size:
+            self._references.tails_private = False
+            self.allocator.retain(ids[ids >= 0])
+
     def _pages_for(self, tokens: Counts) -> Counts:
-        return -(-tokens // self.allocator.page_tokens)
+        size = self.allocator.page_tokens
+        return (tokens + (size - 1)) // size
 
 
 def held_bytes(tables: Iterable[PageTable]) -> int:
     """The bytes of the pages that `tables` list, each page counted once, and of the tables."""
     listed: dict[Allocator, list[Ids]] = {}
     for references in {table._references for table in tables}:
-        if references.owned is not None:
+        if len(references.owned):
             listed.setdefault(references.allocator, []).append(references.owned)
     total = 0
     for allocator, parts in listed.items():

@@ -1,0 +1,19 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime.h"
+
+namespace kvfold {
+void bind_pages(nanobind::module_& module);
+}
+
+NB_MODULE(_native, module) {
+  using namespace kvfold;
+  nanobind::set_leak_warnings(false);  // caches may outlive the module at exit
+  module.def("supported_builds", supported_builds);
+  module.def("select_build", select_build);
+  module.def("current_build", [] { return kernels().name; });
+  module.def("use_torch_threads", use_torch_threads);
+  bind_pages(module);
+}

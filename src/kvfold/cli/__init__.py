@@ -1,0 +1,62 @@
+"""The `kvfold` command. Heavy imports wait until a command runs, so that --help is instant."""
+
+import os
+import pkgutil
+import sys
+import warnings
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from kvfold.cli import commands
+from kvfold.cli.output import note
+from kvfold.errors import KVFoldError
+
+
+def build_app() -> typer.Typer:
+    """Each module of `commands` adds its own, in `register(app)`."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for module in pkgutil.iter_modules(commands.__path__):
+        import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            build_app()(arguments, prog_name="kvfold")
+        except KVFoldError as error:
+            note(f"error: {error}")
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except OSError as error:  # such as output to a full disk
+            note(f"error: {error}")
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails again
+            sys.exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("kvfold"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run language models over long texts, through a compressed KV cache."""
+
+
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    note(f"warning: {message}")

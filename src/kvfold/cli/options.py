@@ -1,0 +1,17 @@
+"""The flags that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str, typer.Option("--model", help="A name on the Hugging Face Hub, or a folder.")]
+Dtype = Annotated[str, typer.Option("--dtype", help="auto (the checkpoint's), float32, bfloat16 or float16.")]
+Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, or any other PyTorch device.")]
+Format = Annotated[
+    str, typer.Option("--format", help="exact, int8, int4, fp8_e4m3 or fp8_e5m2; or a pair, KEYS,VALUES.")
+]
+Encoding = Annotated[str | None, typer.Option("--encoding", help="Of the input files.", show_default="detected")]
+MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", min=1, help="The longest answer.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]

@@ -1,0 +1,1 @@
+"""Files: saved caches, the prefix store, and the scales in checkpoints."""
