@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from kvfold.autograd import refuse_gradient
 from kvfold.backends import check_backend, load_backend
 from kvfold.backends.base import Job
-from kvfold.cache.autograd import refuse_gradient
-from kvfold.cache.checks import check_tensor, check_window, make_softmax, whole_number
+from kvfold.cache.options import check_window, make_softmax
+from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput
 from kvfold.formats import MAX_WIDTH, codec_for
 

@@ -8,21 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvfold.autograd import refuse_gradient
 from kvfold.backends.base import Job
-from kvfold.cache.autograd import refuse_gradient
-from kvfold.cache.checks import (
-    FP8Scales,
-    check_scales,
-    check_tensor,
-    check_window,
-    layer_scales,
-    make_softmax,
-    resolve_device,
-    whole_number,
-)
 from kvfold.cache.history import History
+from kvfold.cache.options import FP8Scales, check_scales, check_window, layer_scales, make_softmax
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.cache.store import Store
+from kvfold.checks import check_tensor, resolve_device, whole_number
 from kvfold.errors import InvalidInput
 from kvfold.formats import MAX_WIDTH, Format, codec_for, parse_format
 from kvfold.pages import held_bytes

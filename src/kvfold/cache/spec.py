@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.checks import whole_number
 from kvfold.cache.store import Pool, Store
+from kvfold.checks import whole_number
 from kvfold.formats import CODECS, MAX_WIDTH, PAGE_TOKENS, SMALL_PAGE_TOKENS, Layout, codec_for
 
 # The first tokens draw much of the attention and the newest most of the rest, so their errors count most.

@@ -8,7 +8,7 @@ import torch
 from kvfold.backends import check_backend, load_backend
 from kvfold.backends.base import Backend
 from kvfold.backends.memory import Memory
-from kvfold.cache.checks import whole_number
+from kvfold.checks import whole_number
 from kvfold.formats import Layout
 from kvfold.pages import Allocator, Budget
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from kvfold.autograd import refuse_gradient
 from kvfold.backends.base import Softmax
-from kvfold.cache.autograd import refuse_gradient
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.forward import Handle
 from kvfold.hf.latent import attend_latent

@@ -10,8 +10,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from kvfold.cache.checks import FP8Scales, check_scales, whole_number
+from kvfold.cache.options import FP8Scales, check_scales
 from kvfold.cache.store import Store
+from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
 from kvfold.formats import Format, parse_format
 from kvfold.hf.forward import ForwardPass, Settings

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from kvfold.backends.base import Job, Softmax
-from kvfold.cache.checks import FP8Scales, layer_scales
 from kvfold.cache.history import History
+from kvfold.cache.options import FP8Scales, layer_scales
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.cache.store import Store
 from kvfold.errors import InvalidInput, UnsupportedModel

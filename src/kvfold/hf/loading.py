@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from kvfold.cache.checks import resolve_device
+from kvfold.checks import resolve_device
 from kvfold.errors import InvalidInput
 from kvfold.hf.attach import attach
 

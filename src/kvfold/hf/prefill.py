@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor, nn
 
-from kvfold.cache.checks import check_tensor, whole_number
+from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput
 from kvfold.hf.cache import Cache
 from kvfold.hf.inputs import check_context

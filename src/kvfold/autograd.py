@@ -1,4 +1,4 @@
-"""Attention over pages has no gradient. Asking for one has to fail, not come back incomplete."""
+"""The kernels have no gradient. Asking for one has to fail, not come back incomplete."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise InvalidInput("kvfold's attention is for inference and has no gradient. Train without a kvfold cache.")
+        raise InvalidInput("kvfold's kernels are for inference and have no gradient. Train without them.")
 
 
 def refuse_gradient(output: Tensor, *inputs: Tensor) -> Tensor:
