@@ -1,0 +1,48 @@
+"""`kvfold.gated_delta_rule`."""
+
+import torch
+from torch import Tensor
+
+from kvfold.autograd import refuse_gradient
+from kvfold.delta import backends
+from kvfold.delta.call import check_floats, make_call
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    scale: float | None = None,
+    head_map: str = "grouped",
+    backend: str = "auto",
+    *,
+    normalize_qk: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """For each token: `S *= exp(g)`, then `S += k (beta (v - S^T k))^T`, and the output is `scale S^T q`.
+
+    q and k are [Bq, T, Hk, Dk], v is [B, T, H, Dv], beta is [B, T, H] and the state is [B, H, Dk, Dv].
+    g is the log of the decay: [B, T, H], or [B, T, H, Dk] for a gate on each key channel.
+    Row b reads q and k from row `b // (B / Bq)`. Head h reads them from head `h // (H / Hk)`, or from
+    `h % Hk` if `head_map` is "modulo". `scale` defaults to `Dk ** -0.5`, and `initial_state` to zeros.
+    `normalize_qk` first scales q and k to unit length.
+
+    Returns the output, shaped and typed as v, and a new float32 state. No argument is modified.
+    """
+    call = make_call(q, k, v, g, beta, scale, head_map, normalize_qk)
+    device = v.device
+    backends.check_name(backend)
+    kernel = backends.load(backend, device)
+    if initial_state is not None:
+        check_floats("initial_state", initial_state, call.state_shape, device)
+    if not v.numel():
+        state = torch.zeros(call.state_shape, dtype=torch.float32, device=device)
+        return v.new_empty(v.shape), state if initial_state is None else state.copy_(initial_state)
+    if backend == "torch" or not torch.is_grad_enabled():
+        return kernel.run(call, initial_state)
+    with torch.no_grad():
+        output, state = kernel.run(call, initial_state)
+    inputs = call[:5] if initial_state is None else (*call[:5], initial_state)
+    return refuse_gradient(output, *inputs), refuse_gradient(state, *inputs)
