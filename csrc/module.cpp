@@ -6,6 +6,7 @@
 
 namespace kvfold {
 void bind_pages(nanobind::module_& module);
+void bind_delta_rule(nanobind::module_& module);
 }
 
 NB_MODULE(_native, module) {
@@ -16,4 +17,5 @@ NB_MODULE(_native, module) {
   module.def("current_build", [] { return kernels().name; });
   module.def("use_torch_threads", use_torch_threads);
   bind_pages(module);
+  bind_delta_rule(module);
 }

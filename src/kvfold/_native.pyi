@@ -29,3 +29,16 @@ def weigh(
 def attend(
     jobs: list[Any], heads: int, latent: bool, scale: float, softcap: float, window: int, sinks: Any
 ) -> None: ...
+def delta_rule(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    initial_state: Any,
+    output: Any,
+    final_state: Any,
+    scale: float,
+    modulo: bool,
+    normalize: bool,
+) -> None: ...

@@ -17,8 +17,8 @@ both_gates = pytest.mark.parametrize("channels", [False, True], ids=["scalar", "
 
 
 @pytest.fixture
-def rule():
-    return partial(kvfold.gated_delta_rule, backend="torch")
+def rule(backend):
+    return partial(kvfold.gated_delta_rule, backend=backend)
 
 
 @pytest.mark.parametrize("case", sorted({name.rpartition(".")[0] for name in VECTORS}))

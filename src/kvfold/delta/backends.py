@@ -11,9 +11,9 @@ from torch import Tensor
 from kvfold.delta.call import Call
 from kvfold.errors import BackendUnavailable, InvalidInput
 
-_MODULES = {"torch": "reference"}
+_MODULES = {"cpu": "native", "torch": "reference"}
 # What "auto" tries first on each type of device.
-_PREFERRED: dict[str, str] = {}
+_PREFERRED = {"cpu": "cpu"}
 
 
 class DeltaBackend(Protocol):

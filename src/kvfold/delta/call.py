@@ -10,6 +10,7 @@ from kvfold.errors import InvalidInput
 
 # Added to the sum of squares when q and k are normalised, as transformers does.
 NORM_EPSILON = 1e-6
+MAX_WIDTH = 1024
 
 _DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16))
 
@@ -48,8 +49,8 @@ def make_call(q: Any, k: Any, v: Any, g: Any, beta: Any, scale: Any, head_map: A
     gates = rows, tokens, heads
     check_floats("g", g, (*gates, key_width) if isinstance(g, Tensor) and g.ndim == 4 else gates, device)
     check_floats("beta", beta, gates, device)
-    if not (key_width and value_width):
-        raise InvalidInput(f"Keys and values need at least one channel, not {key_width} and {value_width}.")
+    if not (0 < key_width <= MAX_WIDTH and 0 < value_width <= MAX_WIDTH):
+        raise InvalidInput(f"Keys and values need 1 to {MAX_WIDTH:,} channels, not {key_width} and {value_width}.")
     if not (heads and key_heads) or heads % key_heads:
         raise InvalidInput(f"The {heads} heads of v must be a positive multiple of the {key_heads} heads of q and k.")
     if rows != key_rows and (not key_rows or rows % key_rows):
