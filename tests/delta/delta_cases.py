@@ -1,7 +1,13 @@
 """Random inputs, and the rule as a float64 loop that shares no code with any backend."""
 
+import os
+
+import pytest
 import torch
 from torch.nn.functional import normalize
+
+from kvfold import BackendUnavailable
+from kvfold.backends.wgpu_device import open_device
 
 
 def inputs(tokens, rows=1, heads=2, dk=16, dv=16, *, key_rows=None, key_heads=None, channels=False, dtype=None):
@@ -35,3 +41,11 @@ def assert_matches(actual, expected, tolerance=1e-5):
     for x, wanted in zip(actual, expected, strict=True):
         rounding = 0 if x.dtype == torch.float32 else torch.finfo(x.dtype).eps
         torch.testing.assert_close(x.double(), wanted.double(), atol=tolerance, rtol=tolerance + rounding)
+
+
+def webgpu_device():
+    """CI has to run the shaders. Elsewhere, a machine may lack an adapter."""
+    try:
+        return open_device()
+    except BackendUnavailable as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))

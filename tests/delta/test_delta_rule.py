@@ -4,21 +4,30 @@ from pathlib import Path
 
 import pytest
 import torch
-from delta_cases import assert_matches, inputs, loop
+from delta_cases import assert_matches, inputs, loop, webgpu_device
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import kvfold
+from kvfold import _native
 
 VECTORS = load_file(Path(__file__).parents[1] / "data" / "gated_delta.safetensors")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 both_gates = pytest.mark.parametrize("channels", [False, True], ids=["scalar", "per-channel"])
 
 
-@pytest.fixture
-def rule(backend):
-    return partial(kvfold.gated_delta_rule, backend=backend)
+@pytest.fixture(params=["torch", "webgpu", *_native.supported_builds()])
+def rule(request):
+    """Each backend, and the cpu one under each build."""
+    name, before = request.param, _native.current_build()
+    if name == "webgpu":
+        webgpu_device()
+    elif name != "torch":
+        _native.select_build(name)
+        name = "cpu"
+    yield partial(kvfold.gated_delta_rule, backend=name)
+    _native.select_build(before)
 
 
 @pytest.mark.parametrize("case", sorted({name.rpartition(".")[0] for name in VECTORS}))
@@ -139,3 +148,17 @@ def test_autocast_and_the_default_dtype_change_nothing(rule):
             assert_matches(rule(*tensors), loop(*tensors))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@both_gates
+def test_the_widest_heads(rule, channels):
+    for tensors in (inputs(300, 1, 1, 1024, 3, channels=channels), inputs(3, 1, 1, 16, 1024, channels=channels)):
+        assert_matches(rule(*tensors), loop(*tensors))
+
+
+@both_gates
+def test_a_gate_above_zero_grows_the_state(rule, channels):
+    tensors = inputs(30, channels=channels)
+    tensors[3] += 1.2
+    for x, wanted in zip(rule(*tensors), loop(*tensors), strict=True):
+        assert (x - wanted).norm() < 1e-4 * wanted.norm()

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvfold.delta.call import Call
 from kvfold.errors import BackendUnavailable, InvalidInput
 
-_MODULES = {"cpu": "native", "torch": "reference"}
+_MODULES = {"cpu": "native", "torch": "reference", "webgpu": "webgpu"}
 # What "auto" tries first on each type of device.
 _PREFERRED = {"cpu": "cpu"}
 

@@ -1,13 +1,18 @@
 """`kvfold.gated_delta_rule`."""
 
+from typing import overload
+
 import torch
 from torch import Tensor
 
 from kvfold.autograd import refuse_gradient
-from kvfold.delta import backends
-from kvfold.delta.call import check_floats, make_call
+from kvfold.delta import backends, webgpu
+from kvfold.delta.call import Call, check_floats, make_call
+from kvfold.delta.webgpu_state import WebGPUState
+from kvfold.errors import InvalidInput
 
 
+@overload
 def gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -20,7 +25,34 @@ def gated_delta_rule(
     backend: str = "auto",
     *,
     normalize_qk: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: WebGPUState,
+    scale: float | None = None,
+    head_map: str = "grouped",
+    backend: str = "auto",
+    *,
+    normalize_qk: bool = False,
+) -> tuple[Tensor, WebGPUState]: ...
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | WebGPUState | None = None,
+    scale: float | None = None,
+    head_map: str = "grouped",
+    backend: str = "auto",
+    *,
+    normalize_qk: bool = False,
+) -> tuple[Tensor, Tensor | WebGPUState]:
     """For each token: `S *= exp(g)`, then `S += k (beta (v - S^T k))^T`, and the output is `scale S^T q`.
 
     q and k are [Bq, T, Hk, Dk], v is [B, T, H, Dv], beta is [B, T, H] and the state is [B, H, Dk, Dv].
@@ -30,10 +62,13 @@ def gated_delta_rule(
     `normalize_qk` first scales q and k to unit length.
 
     Returns the output, shaped and typed as v, and a new float32 state. No argument is modified.
+    Given a `WebGPUState`, it runs on that device and returns another.
     """
     call = make_call(q, k, v, g, beta, scale, head_map, normalize_qk)
     device = v.device
     backends.check_name(backend)
+    if isinstance(initial_state, WebGPUState):
+        return _run_on_webgpu(call, initial_state, backend)
     kernel = backends.load(backend, device)
     if initial_state is not None:
         check_floats("initial_state", initial_state, call.state_shape, device)
@@ -46,3 +81,12 @@ def gated_delta_rule(
         output, state = kernel.run(call, initial_state)
     inputs = call[:5] if initial_state is None else (*call[:5], initial_state)
     return refuse_gradient(output, *inputs), refuse_gradient(state, *inputs)
+
+
+def _run_on_webgpu(call: Call, state: WebGPUState, backend: str) -> tuple[Tensor, WebGPUState]:
+    if backend not in ("auto", "webgpu"):
+        raise InvalidInput(f"The {backend} backend cannot read a WebGPUState. Pass its to_tensor().")
+    if state.shape != call.state_shape:
+        raise InvalidInput(f"initial_state must have the shape {list(call.state_shape)}, not {list(state.shape)}.")
+    output, state = webgpu.advance(call, state)
+    return refuse_gradient(output, *call[:5]), state
