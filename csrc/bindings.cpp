@@ -7,9 +7,9 @@
 #include <deque>
 #include <memory>
 
+#include "arrays.h"
 #include "schedule.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace kvfold {
@@ -21,23 +21,6 @@ using Slab = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <class T, int N> using Array = nb::ndarray<const T, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
 using Counts = Array<int64_t, 1>;
 using Table = Array<int32_t, 2>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
-}
-
-template <class T> T optional(nb::handle value) { return value.is_none() ? T() : nb::cast<T>(value, false); }
-
-template <class Tensor> Codec dtype_of(const Tensor& tensor) {
-  using nb::dlpack::dtype_code;
-  const nb::dlpack::dtype dtype = tensor.dtype();
-  const bool is_float = dtype.lanes == 1 && dtype.code == uint8_t(dtype_code::Float);
-  if (is_float && dtype.bits == 32) return Codec::f32;
-  if (is_float && dtype.bits == 16) return Codec::f16;
-  require(dtype.lanes == 1 && dtype.code == uint8_t(dtype_code::Bfloat) && dtype.bits == 16,
-          "tensors must be float32, bfloat16 or float16");
-  return Codec::bf16;
-}
 
 // The part of [rows, heads, tokens, channels] that starts at the given row, head and token.
 template <class Tensor> Rows rows_of(const Tensor& tensor, int64_t row, int64_t head, int64_t token) {

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -32,3 +34,26 @@ def backend(request):
         _native.select_build(request.param)
     yield "torch" if request.param == "torch" else "cpu"
     _native.select_build(before)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a tiny model with a tokenizer."""
+    from models import save_chat_model
+
+    return save_chat_model(tmp_path_factory.mktemp("chat"), max_position_embeddings=2048)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process, and returns its exit code, standard output and standard error."""
+    from kvfold.cli import main
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -95,3 +95,21 @@ def assert_close(actual, expected, tolerance=1e-4):
 @torch.no_grad()
 def logits(model, ids, cache=None, **options):
     return model(ids, cache=cache, **options).logits
+
+
+def save_chat_model(folder, family="llama", **overrides):
+    """A tiny model with a byte-level tokenizer and a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({piece: number for number, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=template).save_pretrained(
+        folder
+    )
+    build(family, **{"vocab_size": len(alphabet), "eos_token_id": 0} | overrides).save_pretrained(folder)
+    return str(folder)

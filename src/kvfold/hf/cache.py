@@ -147,7 +147,7 @@ class Cache(transformers.Cache):
         return forward.before.seen + (forward.tokens if layer_idx in forward.updated else 0)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return PagedLength(self._running_pass().before.seen + query_length), 0
+        return PagedLength(self._running_pass().before.seen + query_length, self._settings.plans[layer_idx].window), 0
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         """Stores nothing: the attention function does, when it gets the handle that this returns."""

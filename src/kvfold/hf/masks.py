@@ -15,6 +15,13 @@ _ROWS_AT_ONCE = 256
 class PagedLength(int):
     """A key length from a kvfold cache: the only sign that a mask function gets of which cache is in use."""
 
+    window: int
+
+    def __new__(cls, length: int, window: int) -> "PagedLength":
+        self = super().__new__(cls, length)
+        self.window = window
+        return self
+
 
 def paged_window(mask: Any) -> int | None:
     """The window that a mask of `_paged_mask` stands for, 0 for none; or None for any other mask."""
@@ -48,6 +55,7 @@ def _paged_mask(
     window = local_size or 0
     is_plain = options.get("allow_is_causal_skip", True) and (window or mask_function is causal_mask_function)
     if not is_plain:
+        window = options["kv_length"].window
         _require_causal(batch_size, q_length, window, mask_function, device, options)
     return torch.empty(batch_size, 1 + window, q_length, 0, dtype=torch.bool, device=device)
 

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from models import save_chat_model
+
+TEXT = "The harbour opens at six. Boats leave every hour. " * 5
+
+
+@pytest.fixture
+def document(tmp_path):
+    (tmp_path / "harbour.txt").write_text(TEXT)
+    return tmp_path / "harbour.txt"
+
+
+def stock_answer(folder, turns):
+    tokenizer, model = hf.AutoTokenizer.from_pretrained(folder), hf.AutoModelForCausalLM.from_pretrained(folder)
+    turns = [f"{TEXT.strip()}\n\n{turns[0]}", *turns[1:]]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=8)[0, inputs.input_ids.shape[1] :]
+    return tokenizer.decode(output, skip_special_tokens=True).strip()
+
+
+def test_each_question_gets_the_stock_models_answer(cli, chat_model, document):
+    options = "--model", chat_model, "--format", "exact", "--max-new-tokens", 8, "-q", "When?", "-q", "How often?"
+    expected = [stock_answer(chat_model, [question]) for question in ("When?", "How often?")]
+    for source in ([document], ["-"], []):
+        code, out, err = cli("ask", *source, *options, stdin=TEXT)
+        assert (code, out) == (0, f"{expected[0]}\n{expected[1]}\n")
+        assert err.count("Read the text") == 1
+        assert "tokens/s" in err
+        assert "kB held" in err
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_chat_remembers_its_turns(cli, tmp_path, document, family):
+    folder = save_chat_model(tmp_path / "model", family)
+    options = "--model", folder, "--format", "exact", "--max-new-tokens", 8, "--json"
+    code, out, _ = cli("ask", document, *options, stdin="When?\n\nAnd then?\n")
+    first, second = map(json.loads, out.splitlines())
+    assert code == 0
+    assert second["answer"] == stock_answer(folder, ["When?", first["answer"], "And then?"])
+    assert second["cache"]["tokens_seen"] > first["cache"]["tokens_seen"]
+
+
+def test_several_files_and_a_pair_of_formats(cli, chat_model, document):
+    options = "--model", chat_model, "--format", "int8,int4", "--max-new-tokens", 1, "--json", "-q", "When?"
+    cache = json.loads(cli("ask", document, document, *options)[1])["cache"]
+    assert cache["tokens_seen"] > 2 * len(TEXT)
+    assert cache["format"] == "int8 keys and int4 values"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, [], "No such file"),
+        (b"", [], "empty"),
+        (b"\0\1\2\3\4", [], "binary"),
+        (b"x" * 3000, [], "context is 2,048"),
+        (b"x" * 3_000_000, [], "context of 2,048"),
+        (b"x", ["-q", "y" * 3000], "context is 2,048"),
+        (b"x", ["-q", " "], "question is empty"),
+        (b"x", ["--format", "int3"], "Unknown format"),
+        (b"x", ["--dtype", "int8"], "Unknown dtype"),
+        (b"x", ["--device", "abacus"], "not available"),
+        (b"x", ["--model", "./nowhere"], "not a folder"),
+        (b"x", ["--model", "not a/model/name"], "Cannot load the model"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gives_one_line(cli, chat_model, tmp_path, content, options, message):
+    if content is not None:
+        (tmp_path / "file").write_bytes(content)
+    code, out, err = cli("ask", tmp_path / "file", "--model", chat_model, "-q", "Why?", *options)
+    assert (code, out) == (1, "")
+    assert err.startswith("error: ")
+    assert err.count("\n") == 1
+    assert message in err
+
+
+def test_pickled_weights_are_refused(cli, tmp_path, document):
+    folder = save_chat_model(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").unlink()
+    torch.save({}, tmp_path / "model/pytorch_model.bin")
+    code, _, err = cli("ask", document, "--model", folder, "-q", "Why?")
+    assert code == 1
+    assert "safetensors" in err
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "kvfold", "--help"], capture_output=True, text=True
+    )
+    assert "ask" in done.stdout
+    assert " torch" not in done.stderr
