@@ -20,6 +20,11 @@ _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\0"  # read_text lets none through
 _ROWS_TO_INSPECT = 50
 
+_DECODER = json.JSONDecoder()
+_NEW_RECORD = re.compile(r"\n(?=[^\s}\]])")
+_INDENTED_RECORD = re.compile(r"\n(?=[ \t]*\{)")
+_VALUE = re.compile(r"[^\s,\ufeff]")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -34,6 +39,8 @@ def read_rows(path: Path | str, encoding: str | None = None, expected: Collectio
     A table needs a header. `expected` holds names that it may have, which tell it from a title above it.
     """
     text, name, suffix = read_text(path, encoding), display_name(path), Path(path).suffix.lower()
+    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):  # copied from Markdown
+        text = fenced[1]
     is_json = suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and re.match(r"\s*(\[\s*)?\{", text))
     rows = list(_json_rows(text, name) if is_json else _table_rows(text, name, expected))
     if not rows:
@@ -56,17 +63,27 @@ def _plain(name: str) -> str:
 
 def _json_rows(text: str, name: str) -> Iterator[Row]:
     """Objects one after another or in one array, each on one line or on several."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*")
-    position, line, counted = 0, 1, 0
-    if array := re.match(r"\s*\[(?=\s*[{\]])", text):
-        position, text = array.end(), text.rstrip().removesuffix("]")
-    while (position := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
+    array = re.match(r"(\s*)\[(?=\s*[{\]])", text)
+    # A piece at a time, because each of the decoder's errors takes time in proportion to its input.
+    pieces = [array[1] + text[array.end() :].rstrip().removesuffix("]")] if array else _NEW_RECORD.split(text)
+    line = 1
+    for piece in pieces:
+        for row in _json_values(piece, line, name):
+            if array and row.problem:  # an array is one value, and where its next item starts is unknown
+                raise InvalidInput(row.problem)
+            yield row
+        line += piece.count("\n") + 1
+
+
+def _json_values(text: str, line: int, name: str) -> Iterator[Row]:
+    position = counted = 0
+    while start := _VALUE.search(text, position):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = _DECODER.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
             yield Row(line, problem=f"Line {line} of {name} is not valid JSON ({getattr(error, 'msg', error)}).")
-            following = re.compile(r"\n(?=[ \t]*\{)" if array else r"\n(?![ \t]*[\"}])").search(text, position)
+            following = _INDENTED_RECORD.search(text, counted)
             position = following.end() if following else len(text)
             continue
         if isinstance(value, dict):

@@ -1,0 +1,93 @@
+"""`kvfold calibrate`: a copy of a model with FP8 KV scales. The flags with underscores are those of TGI's utility."""
+
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from kvfold.cli import corpus_options, options
+from kvfold.cli.output import note, show
+
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(calibrate)
+
+
+def calibrate(
+    files: corpus_options.Files = None,
+    model: Annotated[
+        str, typer.Option("--model", "--model_dir", "--model-dir", help="A name on the Hugging Face Hub, or a folder.")
+    ] = options.DEFAULT_MODEL,
+    output_dir: Annotated[
+        str, typer.Option("--output-dir", "--output_dir", "-o", help="The model folder to write.")
+    ] = "exported_model",
+    scheme: Annotated[str, typer.Option("--scheme", help="kv_scale, separate or compressed-tensors.")] = "kv_scale",
+    per_head: Annotated[
+        bool, typer.Option("--per-head", help="A scale for each KV head (compressed-tensors).")
+    ] = False,
+    calib_size: Annotated[int, typer.Option("--calib-size", "--calib_size", min=1, help="The most samples.")] = 512,
+    sample_tokens: Annotated[int, typer.Option("--sample-tokens", min=1, help="The longest sample.")] = 512,
+    batch_size: Annotated[int, typer.Option("--batch-size", "--batch_size", min=1, help="Samples at a time.")] = 1,
+    field: corpus_options.Field = None,
+    encoding: options.Encoding = None,
+    dataset: Annotated[str | None, typer.Option("--dataset", help="A data set on the Hub, in place of files.")] = None,
+    dataset_config: Annotated[str | None, typer.Option("--dataset-config", help="The data set's subset.")] = None,
+    split: Annotated[str, typer.Option("--split", help="The data set's split.")] = "train",
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in the output folder.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure FP8 KV scales on text, and save a copy of the model with them."""
+    from kvfold.hf.loading import quieten_transformers
+    from kvfold.tools.calibrate import calibrate as run
+
+    quieten_transformers()
+    with _unwinding_on_termination():
+        result = run(
+            model,
+            output_dir,
+            files=files or (),
+            field=field,
+            encoding=encoding,
+            dataset=dataset,
+            dataset_config=dataset_config,
+            split=split,
+            calib_size=calib_size,
+            sample_tokens=sample_tokens,
+            batch_size=batch_size,
+            scheme=scheme,
+            per_head=per_head,
+            dtype=_SHORT_DTYPES.get(dtype, dtype),
+            device=device,
+            overwrite=overwrite,
+            report=note,
+        )
+    if as_json:
+        scales = {layer: {"k": key.tolist(), "v": value.tolist()} for layer, (key, value) in result.scales.items()}
+        show(json.dumps(vars(result) | {"output_dir": str(result.output_dir), "scales": scales}) + "\n")
+    else:
+        show(f"Wrote {result.output_dir}, with FP8 scales ({scheme}) for {len(result.scales)} layers.\n")
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """So that `kill` and a closed terminal remove the unfinished folder, as Ctrl-C does."""
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores one
+    for number in numbers:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
