@@ -1,7 +1,6 @@
 // The Python side of the delta rule. Every shape is checked here, so the kernels can trust their descriptors.
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "../arrays.h"
 #include "../runtime.h"
@@ -20,7 +19,15 @@ using Result = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using InitialState = nb::ndarray<const float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using FinalState = nb::ndarray<float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 
-constexpr size_t kLineFloats = 16;
+// Kept between calls: fresh memory would cost a decoding step more in page faults than its arithmetic takes.
+uint8_t* scratch_of(size_t bytes) {
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
+  return lines.front().bytes;
+}
 
 const DeltaKernel& current_kernel() {
 #if defined(__x86_64__)
@@ -48,9 +55,9 @@ struct Heads {
     row_stride = size * tensor.stride(0);
   }
 
-  Rows at(int64_t row, int64_t head) const {
+  Rows at(int64_t row, int64_t head, int64_t channel = 0) const {
     Rows rows = first;
-    rows.data += row * row_stride + head * first.head_stride;
+    rows.data += row * row_stride + head * first.head_stride + channel * first.channel_stride;
     return rows;
   }
 };
@@ -82,9 +89,8 @@ void delta_rule(Operand q, Operand k, Operand v, Operand g, Operand beta, nb::ha
   const bool splits = states % workers && states < 4 * workers;
   const int64_t parts = splits ? most_parts : 1, span = splits ? kDeltaSplit : value_width;
 
-  const size_t share = (kernel.scratch_floats(rule, int(span)) / kLineFloats + 1) * kLineFloats;
-  const std::unique_ptr<float[]> memory(new float[workers * share + kLineFloats]);
-  float* scratch = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) / sizeof(float) % kLineFloats;
+  const size_t share = kernel.scratch_bytes(rule.key_width, int(span));
+  uint8_t* scratch = scratch_of(workers * share);
 
   nb::gil_scoped_release released;
   parallel_for(states * parts, workers, [&](int64_t index, int worker) {
@@ -92,13 +98,12 @@ void delta_rule(Operand q, Operand k, Operand v, Operand g, Operand beta, nb::ha
     const int64_t key_row = row / (rows / key_rows), key_head = modulo ? head % key_heads : head / (heads / key_heads);
     const DeltaTask task{queries.at(key_row, key_head),
                          keys.at(key_row, key_head),
-                         values.at(row, head),
+                         values.at(row, head, first),
                          gates.at(row, head),
                          betas.at(row, head),
-                         outputs.at(row, head),
-                         initial.is_valid() ? initial.data() + state * state_size : nullptr,
-                         final_state.data() + state * state_size,
-                         int32_t(first),
+                         outputs.at(row, head, first),
+                         initial.is_valid() ? initial.data() + state * state_size + first : nullptr,
+                         final_state.data() + state * state_size + first,
                          int32_t(std::min(span, value_width - first))};
     kernel.run(rule, task, scratch + worker * share);
   });

@@ -7,6 +7,6 @@
 namespace kvfold::KVFOLD_BUILD {
 
 extern const DeltaKernel delta_kernel;
-const DeltaKernel delta_kernel = {KVFOLD_NAME(KVFOLD_BUILD), delta::scratch_floats, delta::run};
+const DeltaKernel delta_kernel = {KVFOLD_NAME(KVFOLD_BUILD), delta::scratch_bytes, delta::run};
 
 }  // namespace kvfold::KVFOLD_BUILD

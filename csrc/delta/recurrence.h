@@ -1,127 +1,132 @@
-// The recurrence. Value channels are independent, so a tile of them stays in the first-level cache for a chunk of
-// tokens. One sweep over the tile applies a token's update, reads its output, and reads for the next token's key.
+// The recurrence. Value channels are independent, so a block of tokens reads and updates the state in tiles of them
+// that fit the first-level cache: three multiply-adds for each element and token, and one store for each block.
 #pragma once
 
-#include "steps.h"
+#include "lookahead.h"
 
 namespace kvfold::KVFOLD_BUILD::delta {
 
-constexpr int kChunk = 32;
-constexpr int kTileVectors = 4;
-
-// Some value channels of the state, a row for each key channel.
-struct Tile {
+// A row for each key channel.
+struct State {
   float* data;
   int64_t stride;
 };
 
-// What a sweep keeps in registers: S^T k for the coming token, which turns into its update.
-template <int kVectors> struct Sweeper {
-  const int key_width, channel;
-  Floats recalled[kVectors] = {};
+struct Pass {
+  Block& block;
+  Lookahead& ahead;
+  State from, to;
+  int key_width, value_width;
+};
 
-  KVFOLD_INLINE void recall(Tile from, const float* key) {
-    for (int i = 0; i < key_width; ++i, from.data += from.stride) {
+// S^T x for each of kCount rows x.
+template <int kCount, int kVectors>
+KVFOLD_INLINE void recall(const Pass& pass, int channel, const Row* rows, Floats (*results)[kVectors]) {
+  Floats sums[kCount][kVectors] = {};
+  const float *from = pass.from.data + channel, *end = rows[0] + pass.key_width;
+  for (const float* x = rows[0]; x != end; ++x, from += pass.from.stride) {
+    asm("" : "+r"(x));  // or GCC 12 keeps and advances a pointer for each row
+    KVFOLD_UNROLL for (int r = 0; r < kCount; ++r) {
       KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n)
-        recalled[n] = fused(load(from.data + n * kLanes), splat(key[i]), recalled[n]);
+        sums[r][n] = fused(load(from + n * kLanes), splat(load<float>(reinterpret_cast<const char*>(x) + r * sizeof(Row))), sums[r][n]);
     }
   }
+  KVFOLD_UNROLL for (int r = 0; r < kCount; ++r) {
+    KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n) results[r][n] = sums[r][n];
+  }
+}
 
-  template <bool kSettles, bool kRecalls>
-  KVFOLD_INLINE void advance(Tile from, Tile to, const Step step, const float* next_key) {
-    Floats update[kVectors], output[kVectors];
+template <int kTokens, int kVectors> void run_tile(const Pass pass, int channel) {
+  Block& block = pass.block;
+  constexpr int kTogether = 2 * kTokens * kVectors > kSums ? kSums / kVectors : 2 * kTokens;
+  Floats recalled[2 * kTokens][kVectors], updates[kTokens][kVectors];
+  for (int r = 0; r < 2 * kTokens; r += kTogether) recall<kTogether>(pass, channel, block.reads + r, recalled + r);
+
+  KVFOLD_UNROLL for (int j = 0; j < kTokens; ++j) {
     KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n) {
-      update[n] = (load(step.value + channel + n * kLanes) - recalled[n]) * step.beta;
-      recalled[n] = output[n] = Floats{};
-    }
-    for (int i = 0; i < key_width; ++i, from.data += from.stride, to.data += to.stride) {
-      const Floats key = splat(step.write_key[i]), query = splat(step.query[i]), factor = splat(step.pending[i]);
-      const Floats next = kRecalls ? splat(next_key[i]) : Floats{};
-      KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n) {
-        Floats state = load(from.data + n * kLanes);
-        state = fused(key, update[n], kSettles ? state * factor : state);
-        store(to.data + n * kLanes, state);
-        output[n] = fused(state, query, output[n]);
-        if (kRecalls) recalled[n] = fused(state, next, recalled[n]);
+      float* value = block.values[j] + channel + n * kLanes;
+      Floats expected = recalled[2 * j][n], output = recalled[2 * j + 1][n];
+      KVFOLD_UNROLL for (int i = 0; i < j; ++i) {
+        expected = fused(updates[i][n], splat(block.key_overlap[j][i]), expected);
+        output = fused(updates[i][n], splat(block.query_overlap[j][i]), output);
       }
+      updates[j][n] = (load(value) - expected) * block.beta[j];
+      store(value, fused(updates[j][n], splat(block.query_overlap[j][j]), output));
     }
-    KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n) store(step.value + channel + n * kLanes, output[n]);
   }
+
+  const float* from = pass.from.data + channel;
+  float* to = pass.to.data + channel;
+  int fetched = pass.ahead.fetched;
+  const int listed = pass.ahead.count;
+  for (int i = 0; i < pass.key_width; ++i, from += pass.from.stride, to += pass.to.stride) {
+    if (fetched < listed) __builtin_prefetch(pass.ahead.lines[fetched++], 0, 2);
+    Floats state[kVectors];
+    KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n) state[n] = load(from + n * kLanes) * block.decay[i];
+    KVFOLD_UNROLL for (int j = 0; j < kTokens; ++j) {
+      KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n)
+        state[n] = fused(updates[j][n], splat(block.writes[j][i]), state[n]);
+    }
+    KVFOLD_UNROLL for (int n = 0; n < kVectors; ++n) store(to + n * kLanes, state[n]);
+  }
+  pass.ahead.fetched = fetched;
+}
+
+// The widest tiles that the registers allow, then narrower ones.
+template <int kTokens, int kVectors = kTokens == 1 ? kSums / 2 : kSums / 4>
+void run_tiles(const Pass& pass, int channel = 0) {
+  for (; channel + kVectors * kLanes <= pass.value_width; channel += kVectors * kLanes)
+    run_tile<kTokens, kVectors>(pass, channel);
+  if constexpr (kVectors > 1) run_tiles<kTokens, kVectors / 2>(pass, channel);
+}
+
+// The longest blocks, then shorter ones. The last of all writes to `last`.
+template <int kTokens>
+void run_blocks(const DeltaRule& rule, const DeltaTask& task, int64_t start, Pass& pass, State last) {
+  for (; start + kTokens <= rule.tokens; start += kTokens, pass.from = pass.to) {
+    if (start + kTokens == rule.tokens) pass.to = last;
+    add_tokens<kTokens - 1>(rule, task, start, pass.block);
+    pass.ahead.list(rule, task, start + kTokens);
+    run_tiles<kTokens>(pass);
+    for (int j = 0; j < kTokens; ++j) write_row(task.output, 0, start + j, task.width, pass.block.values[j]);
+  }
+  if constexpr (kTokens > 1) run_blocks<kTokens / 2>(rule, task, start, pass, last);
+}
+
+// Strong decays multiply to subnormal numbers, on which many x86 processors are a hundred times slower.
+struct FlushToZero {
+#if defined(__x86_64__)
+  const unsigned before = __builtin_ia32_stmxcsr();
+  FlushToZero() { __builtin_ia32_ldmxcsr(before | 0x8000); }
+  ~FlushToZero() { __builtin_ia32_ldmxcsr(before); }
+#endif
 };
 
-struct Chunk {
-  const DeltaRule& rule;
-  const DeltaTask& task;
-  const Step* steps;
-  int64_t start;
-  int count;
+struct alignas(64) Scratch {
+  Block block;
+  Lookahead ahead;
 };
 
-inline void copy_tile(Tile from, Tile to, int rows, int width) {
+inline size_t scratch_bytes(int key_width, int width) { return sizeof(Scratch) + 4 * key_width * padded(width); }
+
+inline void copy(State from, State to, int rows, int width) {
   for (int i = 0; i < rows; ++i) memcpy(to.data + i * to.stride, from.data + i * from.stride, 4 * width);
 }
 
-// Between its first token and its last, a tile lives packed in `scratch`.
-template <int kVectors> void run_tile(const Chunk& chunk, int channel, float* scratch) {
-  const DeltaRule& rule = chunk.rule;
-  const DeltaTask& task = chunk.task;
-  const int rows = rule.key_width, width = lesser(kVectors * kLanes, task.count - channel);
-  const bool is_whole = width == kVectors * kLanes, ends = chunk.start + chunk.count == rule.tokens;
-  const Tile packed{scratch + channel * rows, kVectors * kLanes};
-  const Tile last{task.final_state + task.first + channel, rule.value_width};
-  Tile from = packed;
-  if (chunk.start == 0) {
-    if (!task.initial_state || !is_whole) memset(packed.data, 0, 4 * rows * packed.stride);
-    if (task.initial_state) {
-      const Tile initial{const_cast<float*>(task.initial_state) + task.first + channel, rule.value_width};
-      if (is_whole) from = initial;
-      else copy_tile(initial, packed, rows, width);
-    }
-  }
-  Sweeper<kVectors> sweeper{rows, channel};
-  const Step* step = chunk.steps;
-  sweeper.recall(from, step->read_key);
-  for (int t = 0;; ++t, ++step, from = packed) {
-    if (const int64_t ahead = chunk.start + kChunk + t; channel == 0 && ahead < rule.tokens)
-      prefetch_token(rule, task, ahead);
-    if (t == chunk.count - 1) break;
-    if (step->settles) sweeper.template advance<true, true>(from, packed, *step, step[1].read_key);
-    else sweeper.template advance<false, true>(from, packed, *step, step[1].read_key);
-  }
-  sweeper.template advance<true, false>(from, ends && is_whole ? last : packed, *step, nullptr);
-  if (ends && !is_whole) copy_tile(packed, last, rows, width);
-}
-
-// The widest tiles that fit, then narrower ones. Only a tile of one vector may be ragged.
-template <int kVectors> void run_tiles(const Chunk& chunk, int channel, float* scratch) {
-  constexpr int kNeeded = kVectors == 1 ? 1 : kVectors * kLanes;
-  for (; channel + kNeeded <= chunk.task.count; channel += kVectors * kLanes)
-    run_tile<kVectors>(chunk, channel, scratch);
-  if constexpr (kVectors > 1) run_tiles<kVectors / 2>(chunk, channel, scratch);
-}
-
-inline size_t scratch_floats(const DeltaRule& rule, int count) {
-  const size_t keys = round_up(rule.key_width, kLanes), values = round_up(count, kLanes);
-  return rule.key_width * values + kChunk * (4 * keys + values);
-}
-
-inline void run(const DeltaRule& rule, const DeltaTask& task, float* scratch) {
-  const int keys = round_up(rule.key_width, kLanes), values = round_up(task.count, kLanes);
-  Step steps[kChunk];
-  for (int t = 0; t < lesser<int64_t>(kChunk, rule.tokens); ++t) {
-    float* at = scratch + rule.key_width * values + t * (4 * keys + values);
-    steps[t] = {at, at + keys, at + 2 * keys, at + 3 * keys, at + 4 * keys, 0, false};
-  }
-  const Rows output = from_channel(task.output, task.first);
-  for (int64_t start = 0; start < rule.tokens; start += kChunk) {
-    const int count = int(lesser<int64_t>(kChunk, rule.tokens - start));
-    for (int t = 0; t < count; ++t) {
-      const float* carried = t && !steps[t - 1].settles ? steps[t - 1].pending : nullptr;
-      prepare(rule, task, start + t, carried, t == count - 1, steps[t]);
-    }
-    run_tiles<kTileVectors>({rule, task, steps, start, count}, 0, scratch);
-    for (int t = 0; t < count; ++t) write_row(output, 0, start + t, task.count, steps[t].value);
-  }
+inline void run(const DeltaRule& rule, const DeltaTask& task, void* memory) {
+  [[maybe_unused]] const FlushToZero flush;
+  Scratch* scratch = static_cast<Scratch*>(memory);
+  const State working{reinterpret_cast<float*>(scratch + 1), padded(task.width)};
+  const State initial{const_cast<float*>(task.initial_state), rule.value_width};
+  const State last{task.final_state, rule.value_width};
+  // Rows of whole vectors are read from the caller's state and written to the result with no copy.
+  const bool is_ragged = task.width % kLanes, starts_in_place = initial.data && !is_ragged;
+  if (!starts_in_place) memset(working.data, 0, 4 * rule.key_width * working.stride);
+  if (initial.data && is_ragged) copy(initial, working, rule.key_width, task.width);
+  Pass pass{scratch->block, scratch->ahead, starts_in_place ? initial : working,
+            working,        rule.key_width, round_up(task.width, kLanes)};
+  run_blocks<kMaxTokens>(rule, task, 0, pass, is_ragged ? working : last);
+  if (is_ragged) copy(working, last, rule.key_width, task.width);
 }
 
 }  // namespace kvfold::KVFOLD_BUILD::delta

@@ -16,18 +16,18 @@ struct DeltaRule {
   bool channel_gate, normalize;
 };
 
-// Value channels [first, first + count) of one head of one batch row. Each `Rows` starts at that head.
+// `width` value channels of one head of one batch row. Every pointer is to the first of them.
 struct DeltaTask {
   Rows q, k, v, g, beta, output;
-  const float* initial_state;  // [key_width, value_width], or null for zeros
+  const float* initial_state;  // rows lie `value_width` apart; null stands for zeros
   float* final_state;
-  int32_t first, count;
+  int32_t width;
 };
 
 struct DeltaKernel {
   const char* build;
-  size_t (*scratch_floats)(const DeltaRule&, int count);
-  void (*run)(const DeltaRule&, const DeltaTask&, float* scratch);
+  size_t (*scratch_bytes)(int key_width, int width);  // a multiple of 64
+  void (*run)(const DeltaRule&, const DeltaTask&, void* scratch);  // aligned to 64
 };
 
 }  // namespace kvfold

@@ -31,21 +31,28 @@ class Call(NamedTuple):
         return rows, heads, self.q.shape[3], value_width
 
 
+def _is_dense(x: Any) -> bool:
+    return type(x) is Tensor and x.layout is torch.strided and not (x.is_nested or x.is_meta)
+
+
 def check_floats(name: str, x: Any, shape: tuple[int | str, ...], device: torch.device | None) -> None:
     # A decoding step takes tens of microseconds, so the usual case skips the general check.
-    if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or x.shape != shape or x.device != device:
+    if not _is_dense(x) or x.shape != shape or x.device != device:
         check_tensor(name, x, shape, device=device)
     if x.dtype not in _DTYPES:
         raise InvalidInput(f"{name} must be float32, bfloat16 or float16, not {x.dtype}.")
 
 
 def make_call(q: Any, k: Any, v: Any, g: Any, beta: Any, scale: Any, head_map: Any, normalize: Any) -> Call:
-    check_floats("q", q, ("batch", "tokens", "key heads", "key width"), None)
+    if not (_is_dense(q) and _is_dense(v) and q.ndim == v.ndim == 4):
+        check_tensor("q", q, ("batch", "tokens", "key heads", "key width"))
+        check_tensor("v", v, ("batch", "tokens", "heads", "value width"))
     device, shape = q.device, q.shape
     key_rows, tokens, key_heads, key_width = shape
-    check_floats("k", k, shape, device)
-    check_floats("v", v, ("batch", tokens, "heads", "value width"), device)
     rows, _, heads, value_width = v.shape
+    check_floats("q", q, shape, device)
+    check_floats("k", k, shape, device)
+    check_floats("v", v, (rows, tokens, heads, value_width), device)
     gates = rows, tokens, heads
     check_floats("g", g, (*gates, key_width) if isinstance(g, Tensor) and g.ndim == 4 else gates, device)
     check_floats("beta", beta, gates, device)
