@@ -6,9 +6,9 @@
 
 #include "types.h"
 
-namespace kvfold {
-
 namespace nb = nanobind;
+
+namespace kvfold {
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
