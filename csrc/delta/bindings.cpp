@@ -92,8 +92,7 @@ void delta_rule(Operand q, Operand k, Operand v, Operand g, Operand beta, nb::ha
   const size_t share = kernel.scratch_bytes(rule.key_width, int(span));
   uint8_t* scratch = scratch_of(workers * share);
 
-  nb::gil_scoped_release released;
-  parallel_for(states * parts, workers, [&](int64_t index, int worker) {
+  const auto run_part = [&](int64_t index, int worker) {
     const int64_t state = index / parts, row = state / heads, head = state % heads, first = index % parts * span;
     const int64_t key_row = row / (rows / key_rows), key_head = modulo ? head % key_heads : head / (heads / key_heads);
     const DeltaTask task{queries.at(key_row, key_head),
@@ -106,6 +105,14 @@ void delta_rule(Operand q, Operand k, Operand v, Operand g, Operand beta, nb::ha
                          final_state.data() + state * state_size + first,
                          int32_t(std::min(span, value_width - first))};
     kernel.run(rule, task, scratch + worker * share);
+  };
+
+  // A decoding step only streams the state. In one long run, each thread meets the heads that it last wrote.
+  const int64_t total = states * parts, runs = tokens == 1 ? workers : total;
+  nb::gil_scoped_release released;
+  parallel_for(runs, workers, [&](int64_t run, int worker) {
+    const int64_t length = (total + runs - 1) / runs;
+    for (int64_t index = run * length; index < std::min(total, (run + 1) * length); ++index) run_part(index, worker);
   });
 }
 
