@@ -1,5 +1,7 @@
 """The reference encoder and decoder. Every backend writes the bytes that these write."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -45,7 +47,12 @@ def decode(plane: Plane, coded: Coded) -> Tensor:
 def decode_stored(plane: Plane, coded: Coded) -> Tensor:
     """[pages, tokens, width] float32, still rotated if the codec is an integer one."""
     codec = plane.codec
-    x = coded.codes.float() - _zero_code(codec) if codec.dtype is None else coded.codes.view(codec.dtype).float()
+    if codec.dtype is None:
+        x = coded.codes.float() - _zero_code(codec)
+    elif codec.is_fp8:
+        x = _fp8_values(codec.dtype, coded.codes.device)[coded.codes.int()]
+    else:
+        x = coded.codes.view(codec.dtype).float()
     if coded.scales is not None:
         scales = coded.scales.float()[..., None]
         x = x * scales.abs()
@@ -75,12 +82,30 @@ def round_centre(centre: Tensor) -> Tensor:
 def _encode_floats(codec: Codec, x: Tensor, fixed_scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     assert codec.dtype is not None
     assert codec.largest is not None
-    scales = _round_up_to_bfloat16((x.abs().amax(-1, True) / codec.largest).clamp(min=_SMALLEST_SCALE))
+    # Divided by a tensor, because a GPU would multiply by a number's rounded reciprocal.
+    largest = x.abs().amax(-1, True)
+    scales = _round_up_to_bfloat16((largest / torch.full_like(largest, codec.largest)).clamp(min=_SMALLEST_SCALE))
     x = x / (scales if fixed_scale is None else fixed_scale[..., None])
-    codes = raw_bits(x.clamp(-codec.largest, codec.largest).to(codec.dtype))
+    held = x.clamp(-codec.largest, codec.largest)
+    codes = _fp8_codes(codec, held) if codec.is_fp8 else raw_bits(held.to(codec.dtype))
     if fixed_scale is None:
         return codes, scales, None
     return codes, torch.ones_like(scales), (x.abs() > codec.largest).sum(-1)
+
+
+def _fp8_codes(codec: Codec, x: Tensor) -> Tensor:
+    """Rounds to nearest even with no FP8 tensor, which MPS lacks. x is within the codec's range."""
+    mantissa, bias = (3, 7) if codec.dtype == torch.float8_e4m3fn else (2, 15)
+    bits = x.view(torch.int32)
+    exponent = (bits >> 23 & 0xFF).clamp(min=128 - bias)
+    per_step = (254 + mantissa - exponent << 23).view(torch.float32)
+    codes = (x.abs() * per_step).round().int() + (exponent - 128 + bias << mantissa)
+    return (codes | bits >> 24 & 0x80).to(torch.uint8)
+
+
+@cache
+def _fp8_values(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().to(device)
 
 
 def _encode_integers(codec: Codec, x: Tensor, centre: Tensor | None) -> tuple[Tensor, Tensor]:
