@@ -9,7 +9,9 @@ import torch
 from kvfold.backends.base import Backend
 from kvfold.errors import BackendUnavailable, InvalidInput
 
-_MODULES = {"cpu": "native", "torch": "reference"}
+_MODULES = {"cpu": "native", "torch": "reference", "triton": "triton_kernels", "webgpu": "webgpu"}
+_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+_EXTRAS = ("triton", "webgpu")
 
 
 def check_backend(name: str) -> None:
@@ -22,15 +24,21 @@ def load_backend(name: str, device: torch.device) -> Backend:
     """The backend called `name`, for tensors on `device`. Only "auto" ever falls back."""
     check_backend(name)
     if name == "auto":
-        if device.type == "cpu":
+        if device.type in _FASTEST:
             try:
-                return load_backend("cpu", device)
+                return load_backend(_FASTEST[device.type], device)
             except BackendUnavailable as error:
-                warnings.warn(f"{error} Using the much slower PyTorch backend.", stacklevel=2)
+                _warn_once(f"{error} Using the much slower PyTorch backend.")
         return load_backend("torch", device)
     try:
         module = import_module(f"kvfold.backends.{_MODULES[name]}")
     except ImportError as error:
-        raise BackendUnavailable(f"The {name} backend cannot be loaded ({error}). Reinstall kvfold.") from error
+        remedy = f'Run pip install ".[{name}]" in a clone of kvfold' if name in _EXTRAS else "Reinstall kvfold"
+        raise BackendUnavailable(f"The {name} backend cannot be loaded ({error}). {remedy}.") from error
     backend: Backend = module.create(device)
     return backend
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

@@ -63,7 +63,14 @@ class Memory:
         for index in set(slabs.tolist()) - {-1}:
             positions = np.flatnonzero(slabs == index)
             slab = self.slabs[index][: self.slab_pages * self.layout.page_bytes].view(self.slab_pages, -1)
-            yield slab, torch.from_numpy(places[positions]), torch.from_numpy(positions)
+            on_device = upload(np.stack((places[positions], positions)), self.device)
+            yield slab, on_device[0], on_device[1]
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """The array on `device`. A copy to CUDA goes through pinned memory, so that the host does not wait for it."""
+    x = torch.from_numpy(np.ascontiguousarray(array))
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
 def _map_slab(huge: bool) -> Tensor:

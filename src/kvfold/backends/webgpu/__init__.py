@@ -1,0 +1,39 @@
+"""The `webgpu` backend: tensors stay on the CPU, and pages live on any adapter that wgpu can drive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
+from kvfold.backends.memory import Memory
+from kvfold.backends.ranges import batches
+from kvfold.backends.webgpu.append import append_tokens
+from kvfold.backends.webgpu.attend import attend_batch
+from kvfold.backends.webgpu.memory import WebGPUMemory
+from kvfold.backends.wgpu_device import open_device
+from kvfold.errors import BackendUnavailable
+from kvfold.formats import Layout
+
+
+class WebGPUBackend:
+    name = "webgpu"
+
+    def new_memory(self, layout: Layout) -> Memory:
+        return WebGPUMemory(layout)
+
+    @torch.no_grad()
+    def append(self, memory: Any, table: Ids, stored: Counts, write: Write) -> int:
+        return append_tokens(memory, table, stored, write)
+
+    @torch.no_grad()
+    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
+        for batch in batches(jobs, softmax):
+            attend_batch(batch, softmax)
+
+
+def create(device: torch.device) -> WebGPUBackend:
+    if device.type != "cpu":
+        raise BackendUnavailable(f"The webgpu backend takes tensors on the CPU, not on {device}. Use backend='auto'.")
+    open_device()
+    return WebGPUBackend()

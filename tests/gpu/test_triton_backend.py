@@ -1,0 +1,108 @@
+"""What the interpreter cannot show: that the kernels compile for GPUs, and how the backend is chosen."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gpu_helpers import Pages, counts, error_of, job_for, layout_of, random_span, target_for, tolerance
+
+import kvfold
+from kvfold.backends import load_backend
+from kvfold.backends.base import Softmax
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+
+
+@pytest.fixture
+def target():
+    return target_for("triton")
+
+
+def without_interpreter(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
+def test_every_kernel_compiles(target, capability):
+    result = without_interpreter(Path(__file__).with_name("compile_kernels.py"), str(capability))
+    assert result.returncode == 0, result.stderr
+    reports = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {report["kernel"] for report in reports} == {"append_kernel", "attend_kernel", "merge_kernel"}
+    for report in reports:
+        instructions = " ".join(report["instructions"])
+        assert report["cubin"] > 0
+        assert report["shared"] <= SHARED_BYTES[capability]
+        if report["kernel"] == "attend_kernel":
+            assert "mma" in instructions
+        if report["kernel"] == "append_kernel":
+            # Any of these would round differently from the reference encoder, and only on a GPU.
+            assert [name for name in ("fma.", ".ftz", ".approx", "div.full") if name in instructions] == []
+
+
+def test_cpu_tensors_need_the_interpreter(target, monkeypatch):
+    from kvfold.backends.triton_kernels import launch
+
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    with pytest.raises(kvfold.BackendUnavailable, match="TRITON_INTERPRET"):
+        load_backend.__wrapped__("triton", torch.device("cpu"))
+
+
+def test_auto_prefers_triton_for_cuda(target, monkeypatch):
+    monkeypatch.setattr("kvfold.backends.triton_kernels.create", lambda device: target.backend)
+    try:
+        assert load_backend("auto", torch.device("cuda:6")) is target.backend
+    finally:
+        load_backend.cache_clear()
+
+
+def test_auto_warns_once_without_triton_and_the_name_never_falls_back(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kvfold.backends.triton_kernels", None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert {load_backend("auto", torch.device(name)).name for name in ("cuda:7", "cuda:7", "cuda:8", "mps")} == {
+            "torch"
+        }
+    assert ['".[triton]"' in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(kvfold.BackendUnavailable, match=r"\[triton\]"):
+        load_backend("triton", torch.device("cuda:7"))
+
+
+def test_a_table_is_sent_once_and_forgotten_with_its_array_or_its_slab(target):
+    pages = Pages(target, layout_of("int8", 16), 1, 128)
+    memory, table = pages.memory, np.zeros((1, 1), np.int32)
+    kept, other = memory.on_device(table), memory.on_device(pages.table)
+    memory.close_slab(1)
+    memory.open_slab(1)
+    assert memory.on_device(table) is kept
+    assert memory.on_device(pages.table) is not other
+    del table
+    assert len(memory._tables) == 1
+
+
+def test_a_batch_takes_one_launch_for_each_layout_and_one_to_merge(target, monkeypatch):
+    started = []
+    monkeypatch.setattr(
+        "kvfold.backends.triton_kernels.launch.start", lambda kernel, *_: started.append(kernel.__name__)
+    )
+    kv = kvfold.PagedKVCache(1, 2, 16, "int4", **target.options)
+    sequences = [kv.allocate_sequence() for _ in range(5)]
+    for seq in sequences:
+        kv.append(0, seq, *torch.randn(2, 2, 100 + 70 * seq, 16, device=target.device))
+    started.clear()
+    kv.attend(0, sequences, list(torch.randn(5, 4, 1, 16, device=target.device)))
+    assert started == ["attend_kernel", "attend_kernel", "merge_kernel"]
+
+
+def test_many_queries_go_in_pieces(target, monkeypatch):
+    monkeypatch.setattr("kvfold.backends.triton_kernels._QUERIES_AT_ONCE", 4)
+    span = random_span(target, layout_of("int8", 16), 1, [70, 9])
+    job, softmax = job_for(target, torch.randn(2, 2, 10, 16), 16, [span], counts(10, 3)), Softmax(1, False, 0.3, 0, 20)
+    target.backend.attend([job], softmax)
+    assert error_of(job, softmax) < tolerance(target)
