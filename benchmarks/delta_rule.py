@@ -51,7 +51,7 @@ def measure(options: argparse.Namespace, tokens: int, gate: str) -> list[str]:
     q, k = normalize(torch.randn(2, *shape), dim=-1)
     g = -options.decay * torch.rand(shape[:3] if gate == "scalar" else shape)
     tensors = q, k, torch.randn(shape), g, torch.rand(shape[:3]), torch.randn(1, *shape[2:], options.head_dim)
-    contenders = {"kvfold": partial(kvfold.gated_delta_rule, *tensors, backend="cpu")}
+    contenders = {"kvfold": partial(kvfold.gated_delta_rule, *tensors, backend="cpu"), "copy": tensors[5].clone}
     if llama_cpp_peer.is_installed():
         contenders["llama.cpp"] = llama_cpp(*tensors)
     if not options.no_transformers:
@@ -63,13 +63,13 @@ def measure(options: argparse.Namespace, tokens: int, gate: str) -> list[str]:
         f"{times[name] * 1e3:.3f} ({times[name] / times['kvfold']:.1f}x)" if name in times else "not run"
         for name in ("llama.cpp", "transformers")
     ]
-    return [f"{tokens:,}", gate, f"{times['kvfold'] * 1e3:.3f}", *peers, f"{error:.0e}"]
+    return [f"{tokens:,}", gate, f"{times['kvfold'] * 1e3:.3f}", *peers, f"{times['copy'] * 1e3:.3f}", f"{error:.0e}"]
 
 
 def main() -> None:
     options = start(__doc__, arguments)
     rows = [measure(options, tokens, gate) for tokens in options.tokens for gate in ("scalar", "per channel")]
-    table(["Tokens", "Gate", "kvfold ms", "llama.cpp ms", "transformers ms", "Largest error"], rows)
+    table(["Tokens", "Gate", "kvfold ms", "llama.cpp ms", "transformers ms", "State copy ms", "Largest error"], rows)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class Device:
         if isinstance(data, bytes):
             self.raw.queue.write_buffer(buffer, offset, data)
         else:
-            flat = data.detach().cpu().contiguous().as_strided((data.numel(),), (1,))
+            flat = data.detach().cpu().resolve_neg().contiguous().as_strided((data.numel(),), (1,))
             self.raw.queue.write_buffer(buffer, offset, flat.view(torch.uint8).numpy())
 
     def download(self, buffer: Buffer, dtype: torch.dtype, offset: int = 0, nbytes: int | None = None) -> Tensor:
