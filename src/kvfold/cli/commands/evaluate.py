@@ -1,0 +1,114 @@
+"""`kvfold eval`: what each cache setting costs on the user's model and text."""
+
+import json
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvfold.cli import corpus_options, options
+from kvfold.cli.output import note, show
+from kvfold.errors import InvalidInput
+from kvfold.tools.corpus import evaluation_corpus, read_corpus
+from kvfold.tools.evaluation.plot import plot, require_matplotlib
+
+
+def register(app: typer.Typer) -> None:
+    app.command("eval")(evaluate)
+
+
+def evaluate(
+    files: corpus_options.Files = None,
+    model: options.Model = options.DEFAULT_MODEL,
+    specs: Annotated[
+        list[str] | None,
+        typer.Option("--setting", "-s", help="Such as int4. Repeat it for more.", show_default="a selection"),
+    ] = None,
+    format: Annotated[str | None, typer.Option("--format", help="One more setting, as in kvfold ask.")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option("--prompt-tokens", min=1, help="The length that is compressed.", show_default="1024")
+    ] = None,
+    scored_tokens: Annotated[int, typer.Option("--scored-tokens", min=1, help="Scored after each prompt.")] = 32,
+    trials: Annotated[
+        int, typer.Option("--trials", min=1, max=1000, help="Passages, each with a key at another depth.")
+    ] = 5,
+    memory_limit: Annotated[
+        str | None, typer.Option("--memory-limit", help="Such as 500MB: name the best setting whose cache fits.")
+    ] = None,
+    context_length: Annotated[
+        int | None, typer.Option("--context-length", min=1, help="Estimate each cache's size at this many tokens.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the results here as JSON.")] = None,
+    picture: Annotated[Path | None, typer.Option("--plot", help="Draw quality against size in this PNG file.")] = None,
+    field: corpus_options.Field = None,
+    encoding: options.Encoding = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Compare cache settings: size, quality, retrieval and speed."""
+    limit = None if memory_limit is None else _parse_bytes(memory_limit)
+    if limit is not None and context_length is None:
+        raise InvalidInput("--memory-limit needs --context-length, the number of tokens that must fit.")
+    _check_outputs([path for path in (output, picture) if path is not None], files or [])
+    if picture is not None:
+        if picture.suffix.lower() != ".png":
+            raise InvalidInput(f"The plot is a PNG, so {picture} needs to end in .png.")
+        require_matplotlib()
+    corpus = read_corpus(files or [], field, encoding) if files or field else evaluation_corpus()
+
+    from kvfold.tools.setting import Setting
+
+    named = [Setting(spec) for spec in specs or []] + ([] if format is None else [Setting(format)])
+
+    from kvfold.hf import plan
+    from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
+    from kvfold.tools.evaluation import run
+    from kvfold.tools.evaluation.table import recommendation, remarks, table
+    from kvfold.tools.evaluation.trials import make_trials
+
+    quieten_transformers()
+    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)
+    context = plan.context_length(plan.text_config(loaded))
+    cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, context)
+    lengths = f"{len(cases[0].prompt):,} tokens, and {scored_tokens} more after each"
+    note(f"Measuring {trials} prompts of {lengths}, from {corpus.source}.")
+    settings = named or [Setting(spec) for spec in run.DEFAULT_SETTINGS]
+    result = run.evaluate(loaded, tokenizer, corpus.source, cases, settings, context_length, limit)
+
+    document = json.dumps(asdict(result), indent=2) + "\n"
+    show(document if as_json else table(result))
+    if not as_json:
+        note("\nKeys are found (+) or missed (-), from the start of the passage to its end.")
+    for remark in remarks(result):
+        note(remark)
+    if limit is not None and not as_json:
+        show(f"\n{recommendation(result, limit)}\n")
+    if output is not None:
+        output.write_text(document, encoding="utf-8")
+    if picture is not None:
+        picture.write_bytes(plot(result))
+    if named and result.failed:
+        raise typer.Exit(1)
+
+
+def _parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    count = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
+    if count < 1:
+        raise InvalidInput(f"{text!r} is not a size. Give one such as 500MB, 2GB or 1.5GiB.")
+    return count
+
+
+def _check_outputs(paths: list[Path], inputs: list[str]) -> None:
+    """Before the run, so that a mistyped name does not cost its results."""
+    taken = set(map(os.path.realpath, inputs))
+    for path in paths:
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise InvalidInput(f"Cannot write {path}. Name a file in a folder that exists and can be written to.")
+        if os.path.realpath(path) in taken:
+            raise InvalidInput(f"{path} is also given as another file. Choose another name for it.")
+        taken.add(os.path.realpath(path))

@@ -1,0 +1,1 @@
+"""What `kvfold eval` measures, and how it reports that."""

@@ -1,0 +1,173 @@
+"""`kvfold eval` reports what plain generation with the same cache gives."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from checkpoints import run, save_model, tokenizer
+from models import generate, logits, pair
+
+import kvfold
+from kvfold.tools.corpus import evaluation_corpus
+from kvfold.tools.evaluation import measure
+from kvfold.tools.evaluation.measure import Bench, Measurement
+from kvfold.tools.evaluation.run import DEFAULT_SETTINGS
+from kvfold.tools.evaluation.sizing import best_fit, project_bytes
+from kvfold.tools.evaluation.trials import make_trials
+from kvfold.tools.setting import Setting
+
+SMALL = "--prompt-tokens", 256, "--scored-tokens", 3, "--trials", 2
+TEXT = evaluation_corpus().documents[0].encode("ascii", "ignore").decode()
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}<assistant>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+def bench(family="llama", count=3, tokens=256):
+    return Bench(pair(family)[1], tokenizer(), make_trials(tokenizer(), [TEXT], count, tokens, 6, None))
+
+
+@pytest.mark.parametrize(
+    ("template", "opening", "closing"),
+    [
+        (TEMPLATE, "<user>There is", "\n\nWhat is the pass key?</><assistant>The pass key is "),
+        (None, "There is", "\n\nQuestion: What is the pass key?\nAnswer: The pass key is "),
+    ],
+)
+def test_trials_vary_key_depth_and_text(template, opening, closing):
+    coder = tokenizer(chat_template=template)
+    trials = make_trials(coder, [TEXT], 4, 1000, 20, None)
+    assert len({tuple(x.answer) for x in trials}) == len({tuple(x.continuation) for x in trials}) == 4
+    for trial in trials:
+        prompt, key = coder.decode(trial.prompt), coder.decode(trial.answer)
+        assert (len(prompt), len(trial.continuation), coder.decode(trial.question)) == (1000, 21, closing)
+        assert prompt.startswith(opening)
+        before, after = prompt.split(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n")
+        before = before.partition("remember it.\n\n")[2]
+        assert before + after + coder.decode(trial.continuation) in TEXT
+        assert len(before) / len(before + after) == pytest.approx(trial.depth, abs=0.01)
+
+
+def test_the_default_length_shrinks_to_the_text_and_the_context():
+    assert len(make_trials(tokenizer(), [TEXT], 2, None, 100, 600)[1].prompt) == 500
+    trial = make_trials(tokenizer(), [TEXT[:300]], 2, None, 8, None)[1]
+    assert TEXT[:300].endswith(tokenizer().decode(trial.continuation))
+    assert len(trial.continuation) == 9
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "deepseek_v3"])
+def test_figures_match_a_plain_loop(family):
+    subject, (stock, model) = bench(family), pair(family)
+    exact, lossy = subject.measure(Setting("exact")), subject.measure(Setting("fp8_e5m2"))
+    expected, found = [], []
+    for trial in subject.trials:
+        whole = torch.tensor([trial.prompt + trial.continuation[:-1]])
+        expected.append(logits(stock, whole)[0, 256:])
+        cache = kvfold.prefill(model, whole[:, :256], kvfold.Cache(model, "fp8_e5m2"))
+        assert lossy.nbytes == cache.nbytes
+        found += [logits(model, column, cache)[0] for column in whole[:, 256:].split(1, 1)]
+    expected, found = torch.cat(expected).log_softmax(-1), torch.cat(found).log_softmax(-1)
+    targets = torch.tensor([trial.continuation[1:] for trial in subject.trials]).flatten()
+    assert (exact.kl, exact.top1_agreement) == (0, 1)
+    kl = torch.nn.functional.kl_div(found, expected, reduction="batchmean", log_target=True)
+    assert lossy.kl == pytest.approx(float(kl), rel=0.05)
+    assert lossy.top1_agreement == pytest.approx((found.argmax(-1) == expected.argmax(-1)).float().mean().item())
+    for result, predicted in ((exact, expected), (lossy, found)):
+        assert result.perplexity == pytest.approx(
+            torch.nn.functional.nll_loss(predicted, targets).exp().item(), rel=0.01
+        )
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 8192])
+def test_a_key_counts_only_if_greedy_decoding_gives_all_of_it(batch_tokens, monkeypatch):
+    monkeypatch.setattr(measure, "_BATCH_TOKENS", batch_tokens)
+    subject = bench()
+    said = [
+        generate(pair("llama")[0], torch.tensor([x.prompt + x.question]))[0][0, -6:].tolist() for x in subject.trials
+    ]
+    answers = said[0], [*said[1][:5], said[1][5] ^ 1], said[2][:2]
+    subject.trials = [trial._replace(answer=answer) for trial, answer in zip(subject.trials, answers, strict=True)]
+    result = subject.measure(Setting("exact"))
+    assert result.found_after == result.found_in_prompt == [True, False, True]
+
+
+@pytest.mark.parametrize("length", [100, 3000])
+@pytest.mark.parametrize(("family", "spec"), [("llama", "exact"), ("llama", "int4"), ("gemma2", "int8")])
+def test_projected_bytes_are_near_the_real_ones(family, spec, length):
+    subject, setting = bench(family, 1, 1024), Setting(spec)
+    real = bench(family, 1, 3000).read(setting, [[1] * length]).nbytes
+    assert project_bytes(subject, setting, length) == pytest.approx(real, rel=0.05)
+
+
+def test_the_best_setting_keeps_the_keys_and_then_has_the_lowest_kl():
+    exact = Measurement("exact", 1, 0.0, 1.0, 1.0, [True, False], [True, False], 1.0, 0, 100)
+    results = [
+        exact,
+        replace(exact, setting="lucky", kl=0.3, projected_nbytes=20, found_after=[True, True]),
+        replace(exact, setting="good", kl=0.2, projected_nbytes=50),
+        replace(exact, setting="forgetful", kl=0.1, projected_nbytes=10, found_after=[False, False]),
+    ]
+    assert [best_fit(results, limit).setting for limit in (100, 99, 49, 19)] == ["exact", "good", "lucky", "forgetful"]
+    assert best_fit(results, 9) is None
+
+
+def test_the_default_run_prints_writes_and_draws(folder, tmp_path, capsys):
+    files = "--output", tmp_path / "a.json", "--plot", tmp_path / "a.png"
+    code, out, err = run(capsys, "eval", "--model", folder, *SMALL, *files)
+    document = json.loads((tmp_path / "a.json").read_text())
+    assert (code, document["failed"], document["depths"]) == (0, {}, [0.25, 0.75])
+    assert [result["setting"] for result in document["results"]] == list(DEFAULT_SETTINGS)
+    for result, line in zip(document["results"], out.splitlines()[2:], strict=True):
+        assert line.startswith(f"| {result['setting']} ")
+        assert f"{result['kl']:.5f}" in line
+    assert "built-in text" in err
+    assert "finds no key even uncompressed" in err
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_memory_limit_names_a_setting(folder, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(f"id;body\n1;{'word ' * 200}\n")
+    common = "eval", tmp_path / "a.csv", "--column", "body", "--model", folder, *SMALL, "--context-length", 10_000
+    code, out, _ = run(capsys, *common, "-s", "int4", "--format", "int8", "--memory-limit", "2 MiB", "--json")
+    document = json.loads(out)
+    assert (code, document["best"], document["memory_limit"]) == (0, "int8", 2 << 20)
+    out = run(capsys, *common, "-s", "int4", "--memory-limit", "1kB")[1]
+    assert "No measured setting fits 10,000 tokens in 1.0 kB. The smallest is int4" in out
+
+
+def test_a_setting_that_fails_costs_the_others_nothing(folder, capsys, monkeypatch):
+    monkeypatch.setattr(Setting, "cache_options", lambda self, _: {"max_bytes": 1 if self.format == "int4" else None})
+    code, out, err = run(capsys, "eval", "--model", folder, *SMALL, "-s", "int4", "-s", "int8")
+    assert code == 1
+    assert "| int8 " in out
+    assert "int4 could not run" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-s int3", "int3"),
+        ("--memory-limit 2GB", "needs --context-length"),
+        ("--memory-limit lots --context-length 9", "not a size"),
+        ("--context-length 40000", "context is 32,768"),
+        ("--prompt-tokens 20", "at least"),
+        ("--prompt-tokens 32768", "leaves"),
+        ("short.txt", "too short"),
+        ("short.txt -o short.txt", "another name"),
+        ("-o absent/a.json", "Cannot write"),
+        ("--plot a.pdf", ".png"),
+        ("--plot a.png", "[plot]"),
+    ],
+)
+def test_mistakes_are_refused_before_the_run(flags, message, folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    (tmp_path / "short.txt").write_text("A few words.")
+    code, out, err = run(capsys, "eval", "--model", folder, *flags.split())
+    assert (code, out) == (1, "")
+    assert message in err
