@@ -10,7 +10,7 @@
 #include "arrays.h"
 #include "schedule.h"
 
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace kvfold {
 namespace {
@@ -149,12 +149,17 @@ class Attention {
   }
 
   // `job` is (queries, output, query counts, spans, fresh keys, fresh values, fresh counts).
-  void add(const nb::tuple& job) {
+  // With a `value_width`, the output is not attention's but [rows, heads, 1, tokens] weights.
+  void add(const nb::tuple& job, size_t value_width = 0) {
     require(job.size() == 7, "a job has seven parts");
     const Input& queries = inputs_.emplace_back(nb::cast<Input>(job[0], false));
     const Output& output = outputs_.emplace_back(nb::cast<Output>(job[1], false));
     const Counts query_counts = optional<Counts>(job[2]);
-    check_shapes(queries, output);
+    check_heads(queries, value_width ? value_width : output.shape(3));
+    const size_t weights[3] = {queries.shape(0), heads_, 1};
+    for (int axis = 0; axis < 3; ++axis)
+      require(output.shape(axis) == (value_width ? weights[axis] : queries.shape(axis)), "the output has the wrong shape");
+    require(output.stride(3) == 1 || output.shape(3) == 1 || output.size() == 0, "the output must be contiguous");
 
     const size_t rows = queries.shape(0), streams = rows * heads_;
     const nb::list spans = nb::cast<nb::list>(job[3]);
@@ -169,29 +174,29 @@ class Attention {
       int64_t tokens = 0;
       for (size_t i = 0; i < run_count; ++i) tokens += first[i].stop - first[i].start;
       const size_t row = stream / heads_, head = stream % heads_ * softmax_.group;
+      require(!value_width || (dtype_of(output) == Codec::f32 && output.shape(3) >= size_t(tokens)),
+              "the weights need a float32 for each token");
       streams_.push_back({first, int32_t(run_count), tokens,
                           count_at(query_counts, rows, row, queries.shape(2), queries.shape(2)),
-                          rows_of(queries, row, head, 0), rows_of(output, row, head, 0),
+                          rows_of(queries, row, head, 0), rows_of(output, row, value_width ? stream % heads_ : head, 0),
                           sinks_.is_valid() ? sinks_.data() + head : nullptr});
     }
   }
 
-  void run() {
+  template <class Kernel> void run(Kernel&& kernel) {
     nb::gil_scoped_release unlocked;
     run_appends(fresh_);
-    run_attention(softmax_, streams_);
+    kernel(softmax_, streams_);
   }
 
  private:
-  void check_shapes(const Input& queries, const Output& output) {
-    const size_t group = queries.shape(1) / heads_, query_width = queries.shape(3), value_width = output.shape(3);
+  void check_heads(const Input& queries, size_t value_width) {
+    const size_t group = queries.shape(1) / heads_, query_width = queries.shape(3);
     require(group > 0 && group < (1 << 20) && group * heads_ == queries.shape(1),
             "query heads must be a multiple of KV heads");
     require(value_width > 0 && value_width <= kMaxWidth && query_width > 0 && query_width <= 2 * kMaxWidth &&
                 (!softmax_.latent || query_width > value_width),
             "head size out of range");
-    for (int axis = 0; axis < 3; ++axis) require(queries.shape(axis) == output.shape(axis), "the output has the wrong shape");
-    require(output.stride(3) == 1 || value_width == 1 || output.size() == 0, "the output's channels must be contiguous");
     require(!sinks_.is_valid() || sinks_.shape(0) == queries.shape(1), "there must be one sink for each query head");
     require(softmax_.group == 0 || (size_t(softmax_.group) == group && size_t(softmax_.query_width) == query_width &&
                                     size_t(softmax_.value_width) == value_width),
@@ -279,7 +284,15 @@ class Attention {
 void attend(const nb::list& jobs, size_t heads, bool latent, float scale, float softcap, int64_t window, nb::handle sinks) {
   Attention attention(heads, latent, scale, softcap, window, sinks);
   for (nb::handle job : jobs) attention.add(nb::cast<nb::tuple>(job));
-  attention.run();
+  attention.run(run_attention);
+}
+
+void weigh(const nb::tuple& job, size_t value_width, bool by_maximum, size_t heads, bool latent, float scale, float softcap,
+           int64_t window, nb::handle sinks) {
+  require(value_width > 0, "head size out of range");
+  Attention attention(heads, latent, scale, softcap, window, sinks);
+  attention.add(job, value_width);
+  attention.run([&](const Softmax& softmax, const std::vector<Stream>& streams) { run_weighing(softmax, streams, by_maximum); });
 }
 
 }  // namespace
@@ -292,6 +305,8 @@ void bind_pages(nb::module_& module) {
 
   module.def("append", append, "pool"_a, "table"_a.noconvert(), "stored"_a.noconvert(), "keys"_a.noconvert(),
              "values"_a.noconvert(), "firsts"_a.none(), "counts"_a.none(), "scales"_a.none(), "centres"_a.none());
+  module.def("weigh", weigh, "job"_a, "value_width"_a, "by_maximum"_a, "heads"_a, "latent"_a, "scale"_a, "softcap"_a,
+             "window"_a, "sinks"_a.none());
   module.def("attend", attend, "jobs"_a, "heads"_a, "latent"_a, "scale"_a, "softcap"_a, "window"_a, "sinks"_a.none());
 }
 

@@ -17,6 +17,15 @@ int rows_per_task(const Softmax& softmax) {
 // Depends on the stream alone, so that results do not vary with the batch or the thread count.
 int64_t tokens_per_task(int64_t tokens) { return std::clamp<int64_t>(tokens / 8 / 64 * 64, 512, 4096); }
 
+// Up to `block_rows` rows from `first`, over all the tokens that any of them sees.
+Task whole_task(const Softmax& softmax, const Stream& stream, int64_t first, int block_rows) {
+  const int count = int(std::min<int64_t>(block_rows, stream.queries * softmax.group - first));
+  const int64_t past = stream.tokens - stream.queries;
+  const int64_t oldest = softmax.window ? past + first / softmax.group + 1 - softmax.window : 0;
+  const int64_t end = past + (first + count - 1) / softmax.group + 1;
+  return {&stream, first, count, std::max<int64_t>(0, oldest), std::max<int64_t>(0, end)};
+}
+
 // The tasks that cover the same rows. Whichever finishes last merges them.
 struct Split {
   int64_t partials;  // offset, in floats
@@ -81,14 +90,12 @@ void run_attention(const Softmax& softmax, const std::vector<Stream>& streams) {
   int most_rows = 0;
   double operations = 0;
   for (const Stream& stream : streams) {
-    const int64_t rows = stream.queries * softmax.group, past = stream.tokens - stream.queries;
+    const int64_t rows = stream.queries * softmax.group;
     // Last rows first: they see the most keys, and long tasks should start early.
     for (int64_t block = (rows + block_rows - 1) / block_rows - 1; block >= 0; --block) {
-      const int64_t first = block * block_rows;
-      const int count = int(std::min<int64_t>(block_rows, rows - first));
-      const int64_t end = std::max<int64_t>(0, past + (first + count - 1) / softmax.group + 1);
-      const int64_t begin =
-          softmax.window ? std::max<int64_t>(0, past + first / softmax.group + 1 - softmax.window) : 0;
+      const Task whole = whole_task(softmax, stream, block * block_rows, block_rows);
+      const int64_t first = whole.first_row, begin = whole.begin, end = whole.end;
+      const int count = whole.rows;
       const int64_t parts = rows > 2 * block_rows ? 1 : std::max<int64_t>(1, (end - begin) / tokens_per_task(end - begin));
       // Cuts fall on the page boundaries of the longest run, so that no page is read twice.
       int64_t phase = 0, longest = 0, offset = 0;
@@ -123,6 +130,45 @@ void run_attention(const Softmax& softmax, const std::vector<Stream>& streams) {
     const int count = split < 0 ? 1 : splits[split].count;
     build.attend(softmax, task, scratch, partials + part * task.rows * row_floats);
     if (split < 0 || ++finished[split] == count) build.merge(softmax, task, partials, count);
+  });
+}
+
+void run_weighing(const Softmax& softmax, const std::vector<Stream>& streams, bool by_maximum) {
+  constexpr int64_t kRangeTokens = 512;
+  const int block_rows = rows_per_task(softmax);
+  // A range of tokens meets every block of rows in order, so its sums do not depend on the threads.
+  struct Range {
+    size_t first_block, last_block;
+    int64_t begin;
+  };
+  std::vector<Task> blocks;
+  std::vector<Range> ranges;
+  double operations = 0;
+  for (const Stream& stream : streams) {
+    const size_t first_block = blocks.size();
+    for (int64_t row = 0; row < stream.queries * softmax.group; row += block_rows)
+      blocks.push_back(whole_task(softmax, stream, row, block_rows));
+    for (int64_t begin = 0; begin < stream.tokens; begin += kRangeTokens) ranges.push_back({first_block, blocks.size(), begin});
+    operations += double(stream.queries) * softmax.group * stream.tokens * softmax.query_width;
+  }
+  if (blocks.empty()) return;
+
+  const Kernels& build = kernels();
+  const int workers = worker_count(std::max(blocks.size(), ranges.size()), operations);
+  const size_t scratch_bytes = build.scratch_bytes(softmax, block_rows);
+  const std::unique_ptr<uint8_t[]> scratch(new uint8_t[workers * scratch_bytes]);
+  std::vector<float> normalisers(2 * blocks.size() * block_rows);
+  parallel_for(blocks.size(), workers, [&](int64_t block, int worker) {
+    build.normalise(softmax, blocks[block], &scratch[worker * scratch_bytes], &normalisers[2 * block * block_rows]);
+  });
+  parallel_for(ranges.size(), workers, [&](int64_t index, int worker) {
+    const Range& range = ranges[index];
+    for (size_t block = range.first_block; block < range.last_block; ++block) {
+      Task task = blocks[block];
+      task.begin = std::max(task.begin, range.begin);
+      task.end = std::min(task.end, range.begin + kRangeTokens);
+      build.weigh(softmax, task, &scratch[worker * scratch_bytes], &normalisers[2 * block * block_rows], by_maximum);
+    }
   });
 }
 

@@ -14,4 +14,7 @@ int64_t run_appends(const std::vector<Append>& appends);
 
 void run_attention(const Softmax& softmax, const std::vector<Stream>& streams);
 
+// Each stream's output is a float32 for each of its tokens, and starts at zero.
+void run_weighing(const Softmax& softmax, const std::vector<Stream>& streams, bool by_maximum);
+
 }  // namespace kvfold

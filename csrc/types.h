@@ -89,6 +89,8 @@ struct Kernels {
   size_t (*scratch_bytes)(const Softmax&, int rows);
   void (*attend)(const Softmax&, const Task&, void* scratch, float* partial);
   void (*merge)(const Softmax&, const Task&, const float* partials, int count);
+  void (*normalise)(const Softmax&, const Task&, void* scratch, float* normalisers);
+  void (*weigh)(const Softmax&, const Task&, void* scratch, const float* normalisers, bool by_maximum);
 };
 
 }  // namespace kvfold

@@ -1,10 +1,14 @@
 import io
+import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from kvfold import _native
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when something first imports it
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)

@@ -34,7 +34,34 @@ _LATENT = _EXPERTS | {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8192}
 
-FAMILIES = {
+_DELTA = _GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_SHARED_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+
+HYBRIDS = {
+    "qwen3_next": _DELTA | _SHARED_EXPERTS,
+    "qwen3_5_text": _DELTA,
+    "kimi_linear": _LATENT
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": _DELTA["layer_types"],
+        "linear_num_heads": 2,
+        "linear_head_dim": 16,
+        "num_local_experts": 4,
+    },
+}
+FAMILIES = HYBRIDS | {
     "llama": _GROUPED,
     "qwen3": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 12},

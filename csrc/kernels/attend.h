@@ -8,6 +8,13 @@ namespace kvfold::KVFOLD_BUILD {
 // Finite, so that a row which has seen only hidden keys does not compute infinity minus infinity.
 constexpr float kNoScore = -3e38f;
 
+KVFOLD_INLINE Floats largest_logits(const float* logits) {
+  Floats largest = splat(kNoScore);
+  KVFOLD_UNROLL
+  for (int v = 0; v < kPageVectors; ++v) largest = maximum(load(logits + v * kLanes), largest);
+  return largest;
+}
+
 class Accumulator {
  public:
   Accumulator(const Softmax& softmax, int rows, Arena& arena)
@@ -85,9 +92,8 @@ class Accumulator {
 
  private:
   KVFOLD_INLINE void exponentiate(const float* logits, int row, Floats* weights) {
-    Floats largest = splat(kNoScore), total{};
-    KVFOLD_UNROLL
-    for (int v = 0; v < kPageVectors; ++v) largest = maximum(load(logits + v * kLanes), largest);
+    const Floats largest = largest_logits(logits);
+    Floats total{};
     if (any_above(largest, splat(peaks_[row]))) raise_peak(row, max_lanes(largest));
     const float peak = peaks_[row];
     KVFOLD_UNROLL

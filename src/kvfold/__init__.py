@@ -8,13 +8,27 @@ from kvfold.errors import BackendUnavailable, InvalidInput, KVFoldError, OutOfPa
 if TYPE_CHECKING:
     from kvfold.cache.dense import attention
     from kvfold.cache.paged import PagedKVCache
+    from kvfold.delta.rule import gated_delta_rule
+    from kvfold.delta.webgpu_state import WebGPUState
     from kvfold.hf.attach import attach, detach
     from kvfold.hf.cache import Cache
     from kvfold.hf.prefill import prefill
     from kvfold.hf.stats import CacheStats
+    from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
+    from kvfold.storage.scales import read_fp8_scales
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
+    "H2O": "policies",
+    "HeldTokens": "policies",
+    "KVzip": "policies",
+    "KeyDiff": "policies",
+    "Policy": "policies",
+    "PyramidKV": "policies",
+    "SnapKV": "policies",
+    "StreamingLLM": "policies",
+    "ThinK": "policies",
+    "WebGPUState": "delta.webgpu_state",
     "Cache": "hf.cache",
     "CacheStats": "hf.stats",
     "PagedKVCache": "cache.paged",
@@ -28,18 +42,30 @@ _HOMES = {
 }
 
 __all__ = [
+    "H2O",
     "BackendUnavailable",
     "Cache",
     "CacheStats",
+    "HeldTokens",
     "InvalidInput",
     "KVFoldError",
+    "KVzip",
+    "KeyDiff",
     "OutOfPages",
     "PagedKVCache",
+    "Policy",
+    "PyramidKV",
+    "SnapKV",
+    "StreamingLLM",
+    "ThinK",
     "UnsupportedModel",
+    "WebGPUState",
     "attach",
     "attention",
     "detach",
+    "gated_delta_rule",
     "prefill",
+    "read_fp8_scales",
 ]
 
 

@@ -62,8 +62,15 @@ class NativeBackend:
         return _native.append(memory.pool, table, stored, to_dlpack(write.keys), to_dlpack(write.values), *write[2:])
 
     def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
-        sinks = softmax.sinks
-        _native.attend([_describe(job) for job in jobs], *softmax[:5], None if sinks is None else to_dlpack(sinks))
+        _native.attend([_describe(job) for job in jobs], *_options(softmax))
+
+    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+        value_width = job.spans[0].memory.layout.values.width if job.values is None else job.values.shape[3]
+        _native.weigh(_describe(job), value_width, by_maximum, *_options(softmax))
+
+
+def _options(softmax: Softmax) -> tuple[Any, ...]:
+    return *softmax[:5], None if softmax.sinks is None else to_dlpack(softmax.sinks)
 
 
 def _describe(job: Any) -> tuple[Any, ...]:

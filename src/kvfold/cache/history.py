@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.backends.base import Span, Write
-from kvfold.cache.segment import Segment, read_span
+from kvfold.cache.ragged import Ragged, first
+from kvfold.cache.segment import Segment, decode_span
 from kvfold.cache.spec import LayerSpec
 from kvfold.errors import InvalidInput
-from kvfold.pages import Counts, PageTable
+from kvfold.formats.rotation import rotate
+from kvfold.pages import Counts, Ids, PageTable
 
 
 class History(NamedTuple):
@@ -28,6 +31,11 @@ class History(NamedTuple):
     tokens: Counts  # [rows]: real tokens so far, held or not
     fewest: int  # the least of those
     clipped: int = 0
+    channels: Ids | None = None  # [streams, width]: the key channels that a narrow body holds
+    centres: NDArray[np.float32] | None = None  # [streams, width], if the spec fixes them
+    query_energy: NDArray[np.float32] | None = None  # [streams, width], until keys are pruned
+    positions: Ragged | None = None  # of the tokens that survived an eviction; later ones are consecutive
+    attention: Ragged | None = None  # what a policy remembers of each token
 
     @staticmethod
     def empty(spec: LayerSpec, rows: int) -> "History":
@@ -45,6 +53,30 @@ class History(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.body.longest or self.lead.longest)
 
+    @property
+    def record_bytes(self) -> int:
+        """What the history holds besides pages and tables."""
+        arrays = [
+            self.channels,
+            self.centres,
+            self.query_energy,
+            *(r and r.flat for r in (self.positions, self.attention)),
+        ]
+        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+
+    def dense_positions(self) -> NDArray[np.int32]:
+        """[streams, n]: each held token's place among the real tokens of its row, padded with -1."""
+        held = self.held
+        positions = ((self._per_stream(self.tokens) - held)[:, None] + np.arange(held.max())).astype(np.int32)
+        positions[~first(held)] = -1
+        return positions if self.positions is None else self.positions.over(positions)
+
+    def dense_attention(self) -> NDArray[np.float32]:
+        """[streams, n], zero where nothing is remembered."""
+        held = self.held
+        zeros = np.zeros((len(held), held.max()), np.float32)
+        return zeros if self.attention is None else self.attention.over(zeros)
+
     def tables(self) -> list[PageTable]:
         return [self.lead.table, self.body.table, self.recent.table]
 
@@ -52,9 +84,10 @@ class History(NamedTuple):
         """What attention reads, oldest first."""
         spans = [self.lead.span()] if self.lead.longest else []
         if self.recent.longest:
-            spans += self.body.span(np.maximum(self.body.lengths - self.recent.lengths, 0)), self.recent.span()
+            older = np.maximum(self.body.lengths - self.recent.lengths, 0)
+            spans += self.body.span(older, self.channels), self.recent.span()
         elif self.body.longest:
-            spans.append(self.body.span())
+            spans.append(self.body.span(None, self.channels))
         return spans
 
     def append(self, keys: Tensor, values: Tensor, counts: Counts | None = None, spare: int = 0) -> "History":
@@ -62,7 +95,7 @@ class History(NamedTuple):
 
         `spare` more recent tokens are kept than attention needs, for a truncation that may follow.
         """
-        spec, lead, body, recent, tokens, fewest, clipped = self
+        spec, lead, _, recent, tokens, fewest = self[:6]
         write = Write(keys, values, None, None, spec.fp8_scales)
         if counts is not None or fewest < spec.lead_tokens:
             added = np.full(len(tokens), keys.shape[2]) if counts is None else counts
@@ -74,10 +107,33 @@ class History(NamedTuple):
             fewest = min(tokens.tolist())
         else:
             tokens, fewest = tokens + keys.shape[2], fewest + keys.shape[2]
-        body, newly_clipped = body.append(write)
         if spec.recent_tokens:
             recent = _append_recent(recent, write, spec.recent_tokens + spare)
-        return History(spec, lead, body, recent, tokens, fewest, clipped + newly_clipped)
+        body, clipped, centres = self._append_body(write)
+        return History(spec, lead, body, recent, tokens, fewest, clipped, self.channels, centres, *self[9:])
+
+    def fill(self, keys: Tensor, values: Tensor, counts: Counts) -> "History":
+        """Writes `counts[stream]` tokens into empty segments, and leaves the count of tokens seen alone."""
+        leading = np.minimum(counts, self.spec.lead_tokens)
+        newest = np.minimum(counts - leading, self.spec.recent_tokens)
+        lead, _ = self.lead.append(Write(keys, values, None, leading))
+        recent, _ = self.recent.append(Write(keys, values, counts - newest, newest))
+        body, clipped, centres = self._append_body(Write(keys, values, leading, counts - leading, self.spec.fp8_scales))
+        return self._replace(lead=lead, body=body, recent=recent, clipped=clipped, centres=centres)
+
+    def _append_body(self, write: Write) -> tuple[Segment, int, NDArray[np.float32] | None]:
+        centres = self.centres
+        if self.channels is not None:
+            channels = torch.from_numpy(self.channels).to(write.keys.device, torch.int64)
+            index = channels.view(*write.keys.shape[:2], 1, -1).expand(-1, -1, write.keys.shape[2], -1)
+            write = write._replace(keys=write.keys.gather(3, index))
+        if self.spec.fixed_centres:
+            if centres is None or not self.body.lengths.all():
+                means = _mean_keys(write)
+                centres = means if centres is None else np.where(self.body.lengths[:, None] > 0, centres, means)
+            write = write._replace(centres=centres)
+        body, clipped = self.body.append(write)
+        return body, self.clipped + clipped, centres
 
     def trim(self, spare: int = 0, window_spare: int = 0) -> "History":
         """Frees the pages that the next query will not read, but for some spare tokens of each kind."""
@@ -98,6 +154,8 @@ class History(NamedTuple):
     def drop_last(self, counts: Counts) -> "History":
         """Without the last `counts[row]` real tokens."""
         tokens, removed = self.tokens - counts, self._per_stream(counts)
+        if self.positions is not None:
+            removed = (self.dense_positions() >= self._per_stream(tokens)[:, None]).sum(1)
         if (
             self.spec.window
             and (np.maximum(self.held - removed, 0) < self._per_stream(np.minimum(tokens, self._window_tokens))).any()
@@ -111,7 +169,8 @@ class History(NamedTuple):
             segment.truncate(np.maximum(segment.lengths - cut, 0))
             for segment, cut in ((self.lead, past_body), (self.body, removed), (self.recent, removed))
         )
-        return self._replace(lead=lead, body=body, recent=recent, tokens=tokens, fewest=int(tokens.min()))
+        records = (r and r.truncate(lead.lengths + body.lengths) for r in (self.positions, self.attention))
+        return History(self.spec, lead, body, recent, tokens, int(tokens.min()), *self[6:10], *records)
 
     def select_rows(self, rows: Counts) -> "History":
         """Reorders, repeats or drops rows. Repeated rows share their pages."""
@@ -119,17 +178,39 @@ class History(NamedTuple):
         streams = (rows[:, None] * heads + np.arange(heads)).ravel()
         lead, body, recent = (segment.select(streams) for segment in (self.lead, self.body, self.recent))
         tokens = self.tokens[rows]
-        return self._replace(lead=lead, body=body, recent=recent, tokens=tokens, fewest=int(tokens.min()))
+        arrays = (None if x is None else x[streams] for x in (self.channels, self.centres, self.query_energy))
+        records = (r and r.select(streams) for r in (self.positions, self.attention))
+        return History(self.spec, lead, body, recent, tokens, int(tokens.min()), self.clipped, *arrays, *records)
 
     def fork(self) -> "History":
         return self._replace(lead=self.lead.fork(), body=self.body.fork(), recent=self.recent.fork())
 
-    def read(self, row: int) -> tuple[Tensor, Tensor]:
-        """The keys and values that attention sees, each [heads, tokens, width] float32."""
-        heads, spans = self.spec.geometry.heads, self.spans() or [self.body.span()]
-        streams = [[read_span(span, row * heads + head) for span in spans] for head in range(heads)]
-        keys, values = (torch.stack([torch.cat([part[side] for part in s]) for s in streams]) for side in (0, 1))
+    def decode(self, streams: Counts | None = None) -> tuple[Tensor, Tensor]:
+        """What attention sees: [streams, n, width] float32, with zeros for padding and for pruned channels."""
+        streams = np.arange(len(self.held)) if streams is None else streams
+        geometry, spans = self.spec.geometry, self.spans()
+        lengths = sum((span.stops[streams] for span in spans), np.zeros_like(streams))
+        keys, values = (
+            torch.zeros(len(streams), lengths.max(), width, dtype=torch.float32, device=geometry.device)
+            for width in (geometry.key_width, geometry.value_width)
+        )
+        done = [0] * len(streams)
+        for span in spans:
+            span_keys, span_values = decode_span(span, streams)
+            for index, count in enumerate(span.stops[streams].tolist()):
+                place = slice(done[index], done[index] + count)
+                channels = slice(None) if span.channels is None else span.channels[streams[index]].tolist()
+                keys[index, place, channels], values[index, place] = (
+                    span_keys[index, :count],
+                    span_values[index, :count],
+                )
+                done[index] += count
         return keys, values
+
+    def read(self, row: int) -> tuple[Tensor, Tensor]:
+        """One row, decoded: [heads, n, width]."""
+        heads = self.spec.geometry.heads
+        return self.decode(np.arange(row * heads, (row + 1) * heads))
 
     @property
     def _window_tokens(self) -> int:
@@ -138,6 +219,18 @@ class History(NamedTuple):
 
     def _per_stream(self, per_row: Counts) -> Counts:
         return per_row.repeat(self.spec.geometry.heads)
+
+
+def _mean_keys(write: Write) -> NDArray[np.float32]:
+    """[streams, width], rotated."""
+    keys = write.keys.flatten(0, 1).float().nan_to_num(0, 0, 0)
+    if write.firsts is None or write.counts is None:
+        means = keys.mean(1)
+    else:
+        written = first(write.firsts + write.counts, keys.shape[1]) & ~first(write.firsts, keys.shape[1])
+        shares = (written / np.maximum(write.counts, 1)[:, None]).astype(np.float32)
+        means = (keys * torch.from_numpy(shares).to(keys.device)[..., None]).sum(1)
+    return rotate(means).cpu().numpy()
 
 
 def _append_recent(recent: Segment, write: Write, wanted: int) -> Segment:

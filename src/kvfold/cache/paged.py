@@ -77,7 +77,7 @@ class PagedKVCache:
     @property
     def clipped_values(self) -> int:
         """How many values of the live sequences were beyond the range of their fixed FP8 scale."""
-        return sum(history.clipped for history in self._histories())
+        return sum(int(history.clipped) for history in self._histories())
 
     @property
     def backend(self) -> str:

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvfold.backends.base import Span, Write
 from kvfold.cache.store import Pool
 from kvfold.formats.codecs import decode
 from kvfold.formats.packing import unpack
-from kvfold.pages import Counts, PageTable
+from kvfold.pages import Counts, Ids, PageTable
 
 
 class Segment(NamedTuple):
@@ -57,19 +56,20 @@ class Segment(NamedTuple):
     def fork(self) -> "Segment":
         return Segment(self.pool, self.table.fork(), self.lengths, self.longest, self.room)
 
-    def span(self, stops: Counts | None = None) -> Span:
-        return Span(self.pool.memory, self.table.ids, None, self.lengths if stops is None else stops)
+    def span(self, stops: Counts | None = None, channels: Ids | None = None) -> Span:
+        return Span(self.pool.memory, self.table.ids, None, self.lengths if stops is None else stops, channels)
 
     def holding(self, table: PageTable, lengths: Counts) -> "Segment":
         size, counts = self.pool.allocator.page_tokens, set(lengths.tolist())
         return Segment(self.pool, table, lengths, max(counts), min(-count % size for count in counts))
 
 
-def read_span(span: Span, stream: int) -> tuple[Tensor, Tensor]:
-    """One stream's keys and values, [tokens, width] float32 in the caller's basis."""
-    layout, stop = span.memory.layout, int(span.stops[stream])
-    start = 0 if span.starts is None else int(span.starts[stream])
-    pages = span.memory.read(span.table[stream, : -(-stop // layout.page_tokens)])
-    with torch.no_grad():
-        keys, values = (decode(plane, unpack(plane, pages)).flatten(0, 1) for plane in (layout.keys, layout.values))
-    return keys[start:stop], values[start:stop]
+def decode_span(span: Span, streams: Counts) -> tuple[Tensor, Tensor]:
+    """The first `span.stops` slots, and padding: [streams, slots, width] float32 in the caller's basis."""
+    layout = span.memory.layout
+    ids = span.table[streams, : -(-span.stops[streams].max() // layout.page_tokens)]
+    pages, shape = span.memory.read(ids.ravel()), (len(ids), ids.shape[1] * layout.page_tokens)
+    keys, values = (
+        decode(plane, unpack(plane, pages)).reshape(*shape, plane.width) for plane in (layout.keys, layout.values)
+    )
+    return keys, values

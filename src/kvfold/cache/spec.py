@@ -45,6 +45,8 @@ class LayerSpec:
     lead_tokens: int
     recent_tokens: int
     fp8_scales: NDArray[np.float32] | None
+    latent: bool
+    fixed_centres: bool
 
     @staticmethod
     def build(
@@ -53,7 +55,14 @@ class LayerSpec:
         format: tuple[str, str],
         window: int = 0,
         fp8_scales: NDArray[np.float32] | None = None,
+        *,
+        latent: bool = False,
+        fixed_centres: bool = False,
+        narrow_keys: int | None = None,
+        whole_lead: bool = False,
     ) -> "LayerSpec":
+        """`fixed_centres` gives all of a stream's pages one centre, so that eviction can move codes between
+        them. With `narrow_keys` the body holds that many key channels, and the recent keys stay whole."""
         widths = [whole_number("The head size", n, 1, MAX_WIDTH) for n in (geometry.key_width, geometry.value_width)]
         dtypes = geometry.key_dtype, geometry.value_dtype
         keys, values = map(codec_for, format, dtypes)
@@ -62,14 +71,16 @@ class LayerSpec:
             CODECS["scaled_float16"] if dtype == torch.float32 and name != "exact" else codec_for("exact", dtype)
             for name, dtype in zip(format, dtypes, strict=True)
         )
-        body = Layout.of(keys, widths[0], values, widths[1], PAGE_TOKENS)
+        body = Layout.of(keys, narrow_keys or widths[0], values, widths[1], PAGE_TOKENS)
         precise = Layout.of(precise_keys, widths[0], precise_values, widths[1], SMALL_PAGE_TOKENS)
         return LayerSpec(
             geometry,
             window,
             store.pool(body, geometry.device),
             store.pool(precise, geometry.device),
-            LEAD_TOKENS if keys.is_integer or values.is_integer else 0,
-            RECENT_TOKENS if "int4" in format else 0,
+            LEAD_TOKENS if keys.is_integer or values.is_integer or whole_lead else 0,
+            RECENT_TOKENS if "int4" in format or narrow_keys else 0,
             fp8_scales,
+            latent,
+            fixed_centres and keys.is_integer,
         )

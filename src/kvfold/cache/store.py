@@ -26,11 +26,11 @@ class Store:
         check_backend(backend)
         self.budget = Budget(None if max_bytes is None else whole_number("max_bytes", max_bytes, 0))
         self.pools: dict[tuple[Layout, torch.device], Pool] = {}
-        self._backend = backend
+        self.backend_name = backend
         self._lock = threading.Lock()
 
     def backend(self, device: torch.device) -> Backend:
-        return load_backend(self._backend, device)
+        return load_backend(self.backend_name, device)
 
     def pool(self, layout: Layout, device: torch.device) -> Pool:
         with self._lock:

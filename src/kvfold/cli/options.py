@@ -12,6 +12,17 @@ Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, or any o
 Format = Annotated[
     str, typer.Option("--format", help="exact, int8, int4, fp8_e4m3 or fp8_e5m2; or a pair, KEYS,VALUES.")
 ]
+Evict = Annotated[
+    str | None,
+    typer.Option(
+        "--evict", help="kvzip (the best for later questions), keydiff, snapkv, pyramidkv, h2o or streamingllm."
+    ),
+]
+CompressionRatio = Annotated[float | None, typer.Option("--compression-ratio", help="The fraction of tokens to evict.")]
+Budget = Annotated[int | None, typer.Option("--budget", help="The most tokens for each KV head, on average.")]
+Adaptive = Annotated[bool, typer.Option("--adaptive", help="Let the heads of a layer compete for its tokens.")]
+Prune = Annotated[float | None, typer.Option("--prune", help="The fraction of key channels to remove.")]
+Latent = Annotated[str | None, typer.Option("--latent", help="Projections that kvfold calibrate has fitted.")]
 Encoding = Annotated[str | None, typer.Option("--encoding", help="Of the input files.", show_default="detected")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", min=1, help="The longest answer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]

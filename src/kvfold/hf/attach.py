@@ -8,10 +8,11 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvfold.errors import BackendUnavailable, UnsupportedModel
-from kvfold.hf import attention, latent, masks
+from kvfold.hf import attention, delta, latent, masks
 from kvfold.hf.cache import IMPLEMENTATIONS, Cache
 from kvfold.hf.overrides import Method, override, restore
 from kvfold.hf.plan import plan_layers, pretrained_modules, text_config
+from kvfold.hf.scales import is_latent
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,8 +46,9 @@ def attach(model: Model) -> Model:
             if hasattr(config, "original_max_position_embeddings") and module.can_generate():
                 override(module, "prepare_inputs_for_generation", _keep_cache)
         for part in outer.modules():
-            if hasattr(part, "expand_kv") and hasattr(part, "kv_b_proj"):
+            if is_latent(part):
                 override(part, "expand_kv", latent.expand_kv)
+        delta.install(outer)
         _try_two_tokens(outer)
     except BaseException:
         detach(model)
@@ -63,6 +65,7 @@ def detach(model: Model) -> Model:
             config._attn_implementation_internal = original
         for module in outer.modules():
             restore(module)
+        delta.uninstall(outer)
     return model
 
 

@@ -9,6 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvfold.autograd import refuse_gradient
 from kvfold.backends.base import Softmax
+from kvfold.cache.compression import Observation
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.forward import Handle
 from kvfold.hf.latent import attend_latent
@@ -80,11 +81,20 @@ def _attend(handle: Handle, query: Tensor, keys: Tensor, values: Tensor, softmax
     if handle.projection is not None:
         return attend_latent(handle, query, keys, values, softmax)
     forward = handle.forward
-    past = forward.past(handle.layer, keys, values)
+    settings, layer, device = forward.settings, handle.layer, query.device
     # A layer that shares another's keys may sit on another device.
-    output = forward.attend(past, query.to(keys.device), keys, values, softmax)
-    forward.write(handle.layer, past, keys, values)
-    return output.to(query.device)
+    query = given_query = query.to(keys.device)
+    given = keys, values
+    projection = None if settings.projections is None else settings.projections[layer]
+    if projection is not None:
+        query, keys, values = projection.encode(query, keys, values)
+    past = forward.past(layer, keys, values)
+    if projection is None or past.is_empty:
+        output = forward.attend(past, given_query, *given, softmax)
+    else:
+        output = projection.decode(forward.attend(past, query, keys, values, softmax))
+    forward.write(layer, past, keys, values, Observation(query, softmax) if settings.compresses(layer) else None)
+    return output.to(device)
 
 
 def _refuse_unknown(module: nn.Module, options: dict[str, Any]) -> None:

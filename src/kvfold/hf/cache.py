@@ -1,8 +1,11 @@
 """The cache that transformers sees."""
 
+import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,18 +13,21 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from kvfold.cache.options import FP8Scales, check_scales
+from kvfold.cache.history import History
 from kvfold.cache.store import Store
 from kvfold.checks import whole_number
-from kvfold.errors import InvalidInput
-from kvfold.formats import Format, parse_format
-from kvfold.hf.forward import ForwardPass, Settings
+from kvfold.errors import InvalidInput, OutOfPages
+from kvfold.formats import Format
+from kvfold.hf.forward import ForwardPass, Mode
 from kvfold.hf.inputs import check_length, read_inputs
 from kvfold.hf.layers import layer_view
 from kvfold.hf.masks import PagedLength
-from kvfold.hf.plan import plan_layers, pretrained_modules, text_config
+from kvfold.hf.plan import pretrained_modules, text_config
+from kvfold.hf.settings import Scales, Settings
+from kvfold.hf.settle import apply_change, plan_changes
 from kvfold.hf.state import State
-from kvfold.hf.stats import CacheStats
+from kvfold.hf.stats import CacheStats, describe
+from kvfold.policies import Policy, ThinK
 
 IMPLEMENTATIONS = ("kvfold_sdpa", "kvfold_eager")
 _NOT_ATTACHED = "The model is not attached. Call kvfold.attach(model) before you run it with a kvfold cache."
@@ -38,23 +44,28 @@ class Cache(transformers.Cache):
         self,
         model: nn.Module,
         format: Format = "int8",
-        *,
+        evict: Policy | None = None,
+        prune: ThinK | None = None,
         max_bytes: int | None = None,
         backend: str = "auto",
-        scales: FP8Scales | None = None,
+        *,
+        scales: Scales = None,
+        latent: Path | str | None = None,
+        snapshot_interval: int = 64,
+        snapshot_bytes: int | None = None,
     ) -> None:
-        plans, names, modules = plan_layers(model), parse_format(format), pretrained_modules(model)
-        if scales is not None:
-            check_scales(scales, names, [index for index, plan in enumerate(plans) if plan.kind == "attention"])
-        self._settings = Settings(plans, names, Store(backend, max_bytes), scales)
-        self._backend = self._settings.store.backend(modules[0].device).name
+        modules, store = pretrained_modules(model), Store(backend, max_bytes)
+        self._settings = Settings.of(
+            model, format, evict, prune, store, scales, latent, snapshot_interval, snapshot_bytes
+        )
+        self._backend = store.backend(modules[0].device).name
         self._config = text_config(model)
-        self._models = weakref.WeakSet(modules)
-        self._start(State((None,) * len(plans)), recording=False)
+        self._models, self._outer_model = weakref.WeakSet(modules), weakref.ref(modules[0])
+        self._mode = Mode()
+        self._start(State((None,) * len(self._settings.plans)))
 
-    def _start(self, state: State, recording: bool) -> None:
+    def _start(self, state: State) -> None:
         self._state = state
-        self._recording = recording
         self._pass: ForwardPass | None = None
         super().__init__(layers=[layer_view(self, *layer) for layer in enumerate(self._settings.plans)])
 
@@ -64,29 +75,21 @@ class Cache(transformers.Cache):
         return self._state.nbytes
 
     def stats(self) -> CacheStats:
-        state, (keys, values) = self._state, self._settings.format
-        histories = state.histories
-        dense_bytes = sum(
-            history.spec.geometry.token_bytes
-            * min(state.seen, history.spec.window - 1 if history.spec.window else state.seen)
-            for history in histories
-        )
-        return CacheStats(
-            tokens_seen=state.seen,
-            tokens_held=round(np.concatenate([history.held for history in histories]).mean()) if histories else 0,
-            nbytes=state.nbytes,
-            uncompressed_nbytes=state.rows * dense_bytes,
-            reused_tokens=0,
-            clipped_values=sum(history.clipped for history in histories),
-            format=keys if keys == values else f"{keys} keys and {values} values",
-            backend=histories[0].spec.body.backend.name if histories else self._backend,
-        )
+        return describe(self._settings, self._state, self._backend)
+
+    def held_positions(self, layer: int, row: int = 0) -> list[Tensor]:
+        """For each KV head of a layer, the places among the row's real tokens of those that it holds."""
+        history = self._state.layers[whole_number("layer", layer, 0, len(self._state.layers) - 1)]
+        if not isinstance(history, History):
+            return []
+        positions = torch.from_numpy(history.dense_positions()).long().unflatten(0, (self._state.rows, -1))
+        return [head[head >= 0] for head in positions[whole_number("row", row, 0, self._state.rows - 1)]]
 
     def fork(self) -> "Cache":
         """An independent cache that shares this one's pages until either is written to, and its byte limit."""
         fork = object.__new__(type(self))
         vars(fork).update(vars(self))
-        fork._start(self._state.fork(), self._recording)
+        fork._start(self._state.fork())
         return fork
 
     def __copy__(self) -> "Cache":
@@ -102,13 +105,13 @@ class Cache(transformers.Cache):
         return f"kvfold.Cache({self.stats()})"
 
     def reset(self) -> None:
-        self._recording = False
+        self._mode = Mode()
         self._state = self._state.cleared()
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last tokens. As in transformers, the count is zero or negative."""
         columns = -whole_number("The count for crop", tokens_to_remove, -self._state.seen, 0)
-        self._state = self._state.crop(columns)
+        self._adopt([self._state.crop(columns)])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -126,10 +129,13 @@ class Cache(transformers.Cache):
             raise InvalidInput(f"Cannot select those of the cache's {self._state.rows} rows: {error}") from error
         if rows.ndim != 1 or not len(rows):
             raise InvalidInput("Select rows with a vector of at least one index. To remove all of them, use reset().")
+        self._settle()
         self._state = self._state.select_rows(rows)
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        self._recording = True
+    def activate_past_recording(self, recurrent_states_to_keep: int = 16, **kwargs: Any) -> None:
+        """Announces drafts: the policies then wait for the `crop` that commits them."""
+        self._mode = Mode(True, whole_number("recurrent_states_to_keep", recurrent_states_to_keep, 0))
+        self._state = self._state._replace(uncommitted=0)
 
     @property
     def batch_size(self) -> int:
@@ -154,6 +160,17 @@ class Cache(transformers.Cache):
         handle = self._running_pass().update(layer_idx, key_states, value_states)
         return handle, handle
 
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._running_pass().recurrent.state(layer_idx)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return (self._mode.drafts or 0) if self._pass is None else self._pass.recurrent.states_to_keep()
+
+    def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Any:
+        states = recurrent_states if isinstance(recurrent_states, list) else [recurrent_states]
+        self._running_pass().recurrent.record(layer_idx, states)
+        return states[-1]
+
     def _running_pass(self) -> ForwardPass:
         if self._pass is None:
             raise InvalidInput(_NOT_ATTACHED)
@@ -168,25 +185,79 @@ class Cache(transformers.Cache):
     def _run_pass(self, model: nn.Module, arguments: Mapping[str, Any], run: Callable[[], Any]) -> Any:
         """Runs a forward pass of `model`, and adopts what it wrote if all of it succeeds."""
         self._check_model(model)
+        self._settle()
+        # generate() never says that it has stopped drafting, but it stops cropping.
+        if self._mode.drafts is not None and self._state.uncommitted > max(self._mode.drafts, 1):
+            self._mode = self._mode._replace(drafts=None)
         inputs = read_inputs(self._state, arguments)
-        check_length(self._config, inputs, inputs.tokens > 1 and not (self._recording and inputs.state.seen))
-        forward = ForwardPass(self._settings, inputs, self._recording)
-        del inputs
+        check_length(
+            self._config, inputs, inputs.tokens > 1 and not (self._mode.drafts is not None and inputs.state.seen)
+        )
+        with self._running(ForwardPass(self._settings, inputs, self._mode)) as forward:
+            del inputs
+            output, draft = run(), [forward.result()]
+        self._adopt(draft, settle=self._mode.drafts is None)
+        return output
+
+    @contextmanager
+    def _running(self, forward: ForwardPass) -> Iterator[ForwardPass]:
         try:
             self._pass = forward
-            output = run()
-            self._state = forward.result()
-            return output
+            yield forward
         finally:
             self._pass = None
             forward.close()
 
+    def _settle(self) -> None:
+        if self._state.pending is not None:
+            self._adopt([self._state])
+
+    def _adopt(self, draft: list[State], settle: bool = True) -> None:
+        """Takes the one state out of `draft`, so that no caller keeps its old pages alive, and compresses it."""
+        settings, state = self._settings, draft.pop()
+        state, changes = plan_changes(settings, self._config, state, self._replay) if settle else (state, {})
+        if not self._state.seen:
+            for layer in list(changes):
+                state = apply_change(settings, state, layer, changes.pop(layer))
+        if state.seen > self._state.seen and settings.store.budget.limit is not None:
+            self._check_limit(state)
+        self._state = state
+        del state
+        # Publishing each layer frees its old pages before the next takes new ones. Every step is a whole cache.
+        try:
+            for layer, change in changes.items():
+                self._state = apply_change(settings, self._state, layer, change)
+        except OutOfPages as error:
+            warnings.warn(
+                f"There was no room to compress the cache, which stays above its target. {error}", stacklevel=2
+            )
+
+    def _check_limit(self, state: State) -> None:
+        """The pool counts pages as they are taken. This adds recurrent state and the policies' records."""
+        limit = self._settings.store.budget.limit
+        if limit is not None and state.unpaged_bytes and (size := state.nbytes) > limit:
+            raise OutOfPages(
+                f"The cache needs {size:,} bytes, and max_bytes is {limit:,}. Raise it, or use a smaller format."
+            )
+
+    @torch.no_grad()
+    def _replay(self, forward: ForwardPass, ids: list[int], position: int) -> None:
+        model = self._outer_model()
+        assert model is not None
+        options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        positions = torch.arange(position, position + len(ids), device=model.device)[None]
+        with self._running(forward):
+            model(input_ids=torch.tensor([ids], device=model.device), position_ids=positions, cache=self, **options)
+
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """Undoes several passes if one of them fails."""
-        before = self._state
+        self._settle()
+        before, mode = self._state, self._mode
         try:
             yield
         except BaseException:
             self._state = before
             raise
+        finally:
+            self._mode = mode

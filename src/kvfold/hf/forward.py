@@ -1,21 +1,23 @@
 """One forward pass. Its layers write to a draft, which the cache adopts only if the whole pass succeeds."""
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from kvfold.backends.base import Job, Softmax
+from kvfold.cache.compression import Change, Observation
 from kvfold.cache.history import History
-from kvfold.cache.options import FP8Scales, layer_scales
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.cache.store import Store
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.inputs import Inputs
 from kvfold.hf.padding import RealTokens
-from kvfold.hf.plan import LayerPlan
-from kvfold.hf.state import State, padding_of
+from kvfold.hf.recurrent import Recurrent, RecurrentPass
+from kvfold.hf.settings import Settings
+from kvfold.hf.state import Layer, Pending, State, padding_of
+from kvfold.policies import KVzip
 
 # While generate() records the past, this much more is kept so that a crop can undo a draft.
 # It never stops recording, so the amounts are bounded.
@@ -26,15 +28,21 @@ SPARE_WINDOW_TOKENS = 1024
 # out of the processor's caches, and it runs several times slower.
 _DEFERRED_TOKENS = 256
 
+# On a warm cache, a pass this long counts as a document and not as a question.
+_DOCUMENT_TOKENS = 256
 
-@dataclass(frozen=True)
-class Settings:
-    """What a cache and its forks have in common."""
 
-    plans: tuple[LayerPlan, ...]
-    format: tuple[str, str]
-    store: Store
-    scales: FP8Scales | None
+class Chunk(NamedTuple):
+    """What `prefill` knows about a pass, and generate() never tells."""
+
+    upcoming: int  # columns of the prompt after this pass
+    prompt: list[list[int]]  # each row's real tokens, of the whole prompt
+
+
+class Mode(NamedTuple):
+    recording: bool = False  # a crop may follow
+    drafts: int | None = None  # a crop of up to this many will follow, and commit the rest
+    chunk: Chunk | None = None
 
 
 class Handle:
@@ -51,15 +59,27 @@ class Handle:
 
 
 class ForwardPass:
-    def __init__(self, settings: Settings, inputs: Inputs, recording: bool) -> None:
+    def __init__(self, settings: Settings, inputs: Inputs, mode: Mode) -> None:
         self.settings = settings
-        self.before, self.tokens, self.real = inputs
+        self.before, self.tokens, self.real, self._ids = inputs
         self.updated: set[int] = set()
-        self._recording = recording
         self.padding = None if self.real is None else RealTokens(self.real)
-        self._written: dict[int, History] = {}
-        self._deferred: dict[int, tuple[History, Tensor, Tensor]] = {}
+        self._mode = mode
+        self._written: dict[int, Layer] = {}
+        self._deferred: dict[int, tuple[History, Tensor, Tensor, Observation | None]] = {}
+        self._unobserved: dict[int, Observation] = {}
         self._empty: dict[tuple[Geometry, int], History] = {}
+
+    @cached_property
+    def recurrent(self) -> RecurrentPass:
+        return RecurrentPass(
+            self.settings.snapshots, self.before.rows, self.before.seen, self.tokens, self._mode.drafts
+        )
+
+    def begin_recurrent(self, layer: int) -> list[slice]:
+        before = self.before.layers[layer]
+        starts_turn = self.tokens > 1 and self._mode.drafts is None and self._mode.chunk is None
+        return self.recurrent.begin(layer, before if isinstance(before, Recurrent) else None, starts_turn)
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> Handle:
         if layer in self.updated or keys.ndim != 4 or (len(keys), keys.shape[2]) != (self.before.rows, self.tokens):
@@ -71,17 +91,20 @@ class ForwardPass:
 
     def past(self, layer: int, keys: Tensor, values: Tensor) -> History:
         """The layer's history before this pass."""
-        history = self.before.layers[layer]
-        if history is None:
-            return self._empty_history(layer, Geometry.of(keys, values))
-        if Geometry.of(keys, values) != history.spec.geometry:
+        history, geometry = self.before.layers[layer], Geometry.of(keys, values)
+        if not isinstance(history, History):
+            settings, kind = self.settings, (geometry, self.settings.plans[layer].window)
+            if kind not in self._empty or settings.scales or settings.projections:
+                self._empty[kind] = settings.empty_history(layer, geometry, self.before.rows)
+            return self._empty[kind]
+        if geometry != history.spec.geometry:
             raise InvalidInput(
-                f"Layer {layer} now gives {Geometry.of(keys, values)}, but the cache holds {history.spec.geometry}. "
+                f"Layer {layer} now gives {geometry}, but the cache holds {history.spec.geometry}. "
                 "Reset the cache after changing a model's dtype or device."
             )
         # Ignoring the recent tokens here makes a new turn depend on the tokens before it alone, and not
-        # on whether a crop has just removed a later turn.
-        if self.tokens > 1 and not self._recording and history.recent.longest:
+        # on whether a crop has just removed a later turn. Narrow keys lose too much for that.
+        if self.tokens > 1 and self._mode.drafts is None and history.recent.longest and history.channels is None:
             return history.without_recent()
         return history
 
@@ -100,41 +123,109 @@ class ForwardPass:
         backend.attend([job], softmax)
         return padding.to_place(output)
 
-    def write(self, layer: int, past: History, keys: Tensor, values: Tensor) -> None:
-        """Adds the pass's tokens to the layer, once: layers that share its keys attend through it again."""
+    def write(self, layer: int, past: History, keys: Tensor, values: Tensor, seen: Observation | None) -> None:
+        """Adds the pass's tokens to the layer, once: layers that share its keys attend through it again.
+
+        A layer that the policies compress has to show them its queries, in `seen`.
+        """
         if layer in self._written or layer in self._deferred:
             return
         if self.before.rows * self.tokens <= _DEFERRED_TOKENS:
-            self._deferred[layer] = past, keys, values
+            self._deferred[layer] = past, keys, values, seen
         else:
-            self._append(layer, past, keys, values)
-
-    def _append(self, layer: int, past: History, keys: Tensor, values: Tensor) -> None:
-        spare = (SPARE_RECENT_TOKENS, SPARE_WINDOW_TOKENS) if self._recording else (0, 0)
-        counts = None
-        if self.padding is not None:
-            keys, values, counts = self.padding.to_front(keys), self.padding.to_front(values), self.padding.counts()
-        self._written[layer] = past.append(keys, values, counts, spare[0]).trim(*spare)
+            self._written[layer] = self._append(layer, past, keys, values, seen)
 
     def result(self) -> State:
-        before, plans = self.before, self.settings.plans
-        for layer in self._deferred:
-            self._append(layer, *self._deferred[layer])
-        for layer, plan in enumerate(plans):
-            if plan.kind == "attention" and layer not in self._written:
-                raise UnsupportedModel(f"Layer {layer} did not attend through the cache. Use a stock cache.")
-        padding = before.padding if self.real is None else padding_of(np.concatenate([before.mask(), self.real], 1))
-        return State(tuple(map(self._written.get, range(len(plans)))), before.seen + self.tokens, before.rows, padding)
+        before, mode = self.before, self._mode
+        written = self._written | {layer: self._append(layer, *parts) for layer, parts in self._deferred.items()}
+        if self.settings.snapshots.row_bytes:
+            if mode.chunk and not mode.chunk.upcoming:
+                self.recurrent.mark_turn()
+            written |= self.recurrent.layers
+        for layer, plan in enumerate(self.settings.plans):
+            if plan.kind != "none" and layer not in written:
+                raise UnsupportedModel(f"Layer {layer} did not go through the cache. Use a stock cache.")
+        is_owed = self.settings.compression is not None and not self._waits and not self._compresses_at_once
+        return State(
+            before.with_layers(written).layers,
+            before.seen + self.tokens,
+            before.rows,
+            before.padding if self.real is None else padding_of(np.concatenate([before.mask(), self.real], 1)),
+            self._pending._replace(observations=dict(self._unobserved), replay=self._replay) if is_owed else None,
+            0 if mode.drafts is None else before.uncommitted + self.tokens,
+            before.reused,
+        )
 
     def close(self) -> None:
         """Lets go of every page, though a traceback may keep this object alive."""
-        self._written, self._deferred = {}, {}
+        self._written, self._deferred, self._unobserved = {}, {}, {}
+        vars(self).pop("recurrent", None)
         self.before = self.before.cleared()
 
-    def _empty_history(self, layer: int, geometry: Geometry) -> History:
-        settings, window = self.settings, self.settings.plans[layer].window
-        scales = None if settings.scales is None else layer_scales(settings.scales, layer, geometry.heads)
-        if scales is not None or (geometry, window) not in self._empty:
-            spec = LayerSpec.build(settings.store, geometry, settings.format, window, scales)
-            self._empty[geometry, window] = History.empty(spec, self.before.rows)
-        return self._empty[geometry, window]
+    def _append(self, layer: int, past: History, keys: Tensor, values: Tensor, seen: Observation | None) -> History:
+        mode, padding, compression = self._mode, self.padding, self.settings.compression
+        spare = (SPARE_RECENT_TOKENS * (mode.drafts is not None), SPARE_WINDOW_TOKENS * mode.recording)
+        counts = None
+        if padding is not None:
+            keys, values, counts = padding.to_front(keys), padding.to_front(values), padding.counts()
+        if compression is None or seen is None:
+            return past.append(keys, values, counts, spare[0]).trim(*spare)
+
+        pending, geometry = self._pending, past.spec.geometry
+        if padding is not None:
+            seen = seen._replace(queries=padding.to_front(seen.queries))
+        if self._compresses_at_once:
+            # Evict first and quantise afterwards, from exact pages that last for this layer only.
+            staging = LayerSpec.build(self._staging, geometry, ("exact", "exact"), latent=past.spec.latent)
+            past = History.empty(staging, self.before.rows)
+        history = past.append(keys, values, counts, spare[0]).trim(*spare)
+        if mode.drafts is not None:
+            if compression.observed_queries:
+                self._unobserved[layer] = seen
+        elif not (self._waits and mode.chunk and mode.chunk.upcoming >= compression.observed_queries):
+            prompted, replayed = bool(pending.prompted.any()), self._replay is not None
+            history = compression.observe(history, seen, pending.counts, prompted, replayed)
+        if not self._compresses_at_once:
+            return history
+        change = compression.plan({layer: history}, pending.prompted, final=True).get(layer, Change(None, False))
+        empty = partial(self.settings.empty_history, layer, geometry, self.before.rows)
+        return compression.apply(history, change, empty, (keys, values))
+
+    @cached_property
+    def _pending(self) -> Pending:
+        mode, is_first = self._mode, not self.before.seen
+        counts = np.full(self.before.rows, self.tokens) if self.padding is None else self.padding.counts()
+        if mode.chunk is not None:
+            return Pending(counts, np.array([bool(ids) for ids in mode.chunk.prompt]), True, {}, None)
+        prompted = (counts > 1) & (is_first or mode.drafts is None)
+        return Pending(counts, prompted, is_first or self.tokens >= _DOCUMENT_TOKENS, {}, None)
+
+    @cached_property
+    def _waits(self) -> bool:
+        """Only a budget is enforced in the middle of a prefill."""
+        chunk, compression = self._mode.chunk, self.settings.compression
+        return bool(chunk and chunk.upcoming and compression and not compression.has_budget)
+
+    @cached_property
+    def _compresses_at_once(self) -> bool:
+        """A first pass shrinks each layer before the next one runs, so the whole prompt is never held."""
+        compression = self.settings.compression
+        is_kvzip = compression is not None and isinstance(compression.evict, KVzip)
+        return not (self.before.seen or self._waits or is_kvzip or self._mode.drafts is not None)
+
+    @cached_property
+    def _staging(self) -> Store:
+        return Store(self.settings.store.backend_name)
+
+    @cached_property
+    def _replay(self) -> list[list[int]] | None:
+        """The tokens that KVzip scores after this pass."""
+        compression, chunk, pending = self.settings.compression, self._mode.chunk, self._pending
+        if not (compression and isinstance(compression.evict, KVzip) and pending.final and pending.prompted.any()):
+            return None
+        if chunk is not None and not compression.has_budget:
+            return chunk.prompt
+        if self._ids is None:
+            raise InvalidInput("KVzip replays the prompt, so it needs input_ids and not inputs_embeds.")
+        ids = self._ids.cpu().numpy()
+        return [row.tolist() for row in (ids if self.real is None else map(np.compress, self.real, ids))]

@@ -19,6 +19,7 @@ class Inputs(NamedTuple):
     state: State  # what the pass continues: perhaps rewound, or with its rows repeated
     tokens: int
     real: Mask | None  # [rows, tokens]; None if there is no padding
+    ids: Tensor | None
 
 
 def read_inputs(state: State, arguments: Mapping[str, Any]) -> Inputs:
@@ -40,12 +41,13 @@ def read_inputs(state: State, arguments: Mapping[str, Any]) -> Inputs:
         state = state._replace(rows=rows)
     elif rows != state.rows:
         state = state.select_rows(np.arange(state.rows).repeat(state.repeats_for(rows)))
-    return Inputs(state, tokens, None if mask is None else _real_tokens(state, tokens, mask))
+    real = None if mask is None else _real_tokens(state, tokens, mask)
+    return Inputs(state, tokens, real, arguments.get("input_ids"))
 
 
 def check_length(config: Any, inputs: Inputs, is_prompt: bool) -> None:
     """A decoding step past the context is left to transformers, which warns."""
-    state, tokens, real = inputs
+    state, tokens, real, _ = inputs
     if is_prompt:
         check_context(config, int((state.real_tokens() + (tokens if real is None else real.sum(1))).max()))
     switch = rope_switch(config)

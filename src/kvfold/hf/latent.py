@@ -8,8 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from kvfold.backends.base import Job, Softmax
+from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
+from kvfold.errors import InvalidInput
 from kvfold.hf.forward import Handle
+
+_CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
+_WAY_OUT = "merge adapters into it and keep it unquantised and in memory."
 
 
 def expand_kv(module: Any, original: Any, latent: Any, rotary_key: Any) -> Any:
@@ -24,26 +29,28 @@ def attend_latent(handle: Handle, query: Tensor, latent: Tensor, rotary_key: Ten
     """Pages hold the rotary key as their key and the latent as their value, which also extends the key."""
     forward, module = handle.forward, handle.projection
     past = forward.past(handle.layer, rotary_key, latent)
-    expanded = softmax._replace(heads=query.shape[1])
+    expanded, in_latents = softmax._replace(heads=query.shape[1]), softmax._replace(latent=True)
+    can_absorb, is_observed = _can_absorb(module.kv_b_proj), forward.settings.compresses(handle.layer)
+    if is_observed and not can_absorb:
+        raise InvalidInput(f"{_CANNOT_ABSORB}, so its latents cannot be scored. Leave out evict=, or {_WAY_OUT}")
+    plain_width, absorbed = query.shape[3] - rotary_key.shape[3], query
+    if can_absorb:
+        weight = module.kv_b_proj.weight.view(query.shape[1], -1, latent.shape[3])
+        if is_observed or not past.is_empty:
+            absorbed = _per_head(query[..., :plain_width], weight[:, :plain_width])
+            absorbed = torch.cat([absorbed, query[..., plain_width:]], -1)
+
     if past.is_empty:
         # With no history, expanding is the cheaper way.
         keys, values = module.expand_kv(latent, rotary_key)
         output = forward.attend(past, query, keys, values, expanded)
-    elif _can_absorb(module.kv_b_proj):
-        plain_width = query.shape[3] - rotary_key.shape[3]
-        weight = module.kv_b_proj.weight.view(query.shape[1], -1, latent.shape[3])
-        absorbed = _per_head(query[..., :plain_width], weight[:, :plain_width])
-        absorbed = torch.cat([absorbed, query[..., plain_width:]], -1)
-        mixed = forward.attend(past, absorbed, rotary_key, latent, softmax._replace(latent=True))
+    elif can_absorb:
+        mixed = forward.attend(past, absorbed, rotary_key, latent, in_latents)
         output = _per_head(mixed.transpose(1, 2), weight[:, plain_width:].mT).transpose(1, 2)
     else:
-        warnings.warn(
-            "kv_b_proj is quantised, wrapped or offloaded, so kvfold expands the history at each step, which is "
-            "slow. For full speed, merge adapters into it and keep it unquantised and in memory.",
-            stacklevel=1,
-        )
+        warnings.warn(f"{_CANNOT_ABSORB}, so each step expands the history. For full speed, {_WAY_OUT}", stacklevel=1)
         output = _attend_expanded(handle, past, query, latent, rotary_key, expanded)
-    forward.write(handle.layer, past, rotary_key, latent)
+    forward.write(handle.layer, past, rotary_key, latent, Observation(absorbed, in_latents) if is_observed else None)
     return output
 
 

@@ -4,8 +4,9 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin, DummyLayer
+from transformers.cache_utils import CacheLayerMixin, DummyLayer, LinearAttentionLayer
 
+from kvfold.hf.forward import Mode
 from kvfold.hf.plan import LayerPlan
 
 if TYPE_CHECKING:
@@ -26,11 +27,14 @@ class PagedLayer(CacheLayerMixin):
 
     @property
     def record_past(self) -> bool:
-        return bool(self._cache._recording)
+        return bool(self._cache._mode.recording)
 
     @record_past.setter
     def record_past(self, value: bool) -> None:
-        self._cache._recording = value
+        if value:
+            self._cache.activate_past_recording()
+        else:
+            self._cache._mode = Mode()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Pages are taken as tokens arrive."""
@@ -48,5 +52,13 @@ class PagedLayer(CacheLayerMixin):
         return self.sliding_window if self.is_sliding else -1
 
 
+class RecurrentLayer(LinearAttentionLayer):
+    """transformers recognises a recurrent layer by this class. The cache answers every call for it."""
+
+    is_compileable = False
+
+
 def layer_view(cache: "Cache", index: int, plan: LayerPlan) -> Any:
+    if plan.kind == "recurrent":
+        return RecurrentLayer()
     return PagedLayer(cache, index, plan.window) if plan.kind == "attention" else DummyLayer()

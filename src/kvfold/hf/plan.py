@@ -7,11 +7,12 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from kvfold.errors import UnsupportedModel
+from kvfold.hf.delta import delta_layers
 
 
 @dataclass(frozen=True)
 class LayerPlan:
-    kind: str  # "attention", or "none" for a layer that stores nothing
+    kind: str  # "attention", "recurrent", or "none" for a layer that stores nothing
     window: int = 0
 
 
@@ -36,12 +37,15 @@ def plan_layers(model: Any) -> tuple[LayerPlan, ...]:
         layers = list(zip(*get_layer_types_and_kwargs(text_config(outer)), strict=True))
     except (AttributeError, TypeError, ValueError) as error:
         raise UnsupportedModel(f"{name} does not describe its layers ({error}). Use a stock cache.") from error
-    plans = []
+    plans: list[LayerPlan] = []
+    recurrent = {layer.layer_idx for layer in delta_layers(outer)}
     for kind, options in layers:
         if kind == "dummy":
             plans.append(LayerPlan("none"))
         elif kind in ("full_attention", "sliding_attention"):
             plans.append(LayerPlan("attention", options.get("sliding_window") or 0))
+        elif kind == "linear_attention" and len(plans) in recurrent:
+            plans.append(LayerPlan("recurrent"))
         else:
             raise UnsupportedModel(f"{name} has {kind} layers, which kvfold does not support. Use a stock cache.")
     return tuple(plans)

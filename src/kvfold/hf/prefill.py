@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput
 from kvfold.hf.cache import Cache
+from kvfold.hf.forward import Chunk, Mode
 from kvfold.hf.inputs import check_context
 from kvfold.hf.plan import pretrained_modules, rope_switch
 
@@ -25,7 +26,7 @@ def prefill(
     chunk_size: int = 512,
     progress: bool = True,
 ) -> Cache:
-    """Adds all of `input_ids` [batch, tokens] after what `cache` holds, and returns the cache.
+    """Adds `input_ids` [batch, tokens] after what `cache` holds, lets the policies finish, and returns it.
 
     `attention_mask` has the shape of `input_ids` and marks their padding. The progress bar shows only
     on a terminal. If any chunk fails, the cache is as it was before the call.
@@ -43,12 +44,14 @@ def prefill(
     accepted = inspect.signature(outer.forward).parameters
     options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
     positions = None if mask.all() else (mask.cumsum(1) - 1).clamp(min=0)
+    prompt = [row[real.bool()].tolist() for row, real in zip(input_ids, mask[:, seen:], strict=True)]
     with cache._all_or_nothing(), progress_bar(progress) as bar:
         task = bar.add_task("Reading tokens", total=tokens)
         for start, stop in zip([0, *stops], stops, strict=False):
             if positions is not None:
                 options["attention_mask"] = mask[:, : seen + stop]
                 options["position_ids"] = positions[:, seen + start : seen + stop]
+            cache._mode = Mode(cache._mode.recording, None, Chunk(tokens - stop, prompt))
             model(input_ids=input_ids[:, start:stop], cache=cache, use_cache=True, **options)
             bar.update(task, completed=stop)
     return cache

@@ -32,6 +32,12 @@ def ask(
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
     format: options.Format = "int8",
+    evict: options.Evict = None,
+    compression_ratio: options.CompressionRatio = None,
+    budget: options.Budget = None,
+    adaptive: options.Adaptive = False,
+    prune: options.Prune = None,
+    latent: options.Latent = None,
     max_new_tokens: options.MaxNewTokens = 256,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
@@ -47,7 +53,7 @@ def ask(
 
     from kvfold.tools.setting import Setting
 
-    setting = Setting(format)
+    setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
 
     from kvfold.hf.cache import Cache
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers

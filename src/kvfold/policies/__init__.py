@@ -1,0 +1,28 @@
+"""Policies score tokens or channels. They hold no state and never touch a page."""
+
+from kvfold.policies.base import HeldTokens, Policy
+from kvfold.policies.h2o import H2O
+from kvfold.policies.keydiff import KeyDiff
+from kvfold.policies.kvzip import KVzip
+from kvfold.policies.pyramidkv import PyramidKV
+from kvfold.policies.snapkv import SnapKV
+from kvfold.policies.streamingllm import StreamingLLM
+from kvfold.policies.think import ThinK
+
+# By the names that the command line uses. The tests run every one.
+POLICIES: dict[str, type[Policy]] = {
+    policy.__name__.lower(): policy for policy in (SnapKV, H2O, StreamingLLM, PyramidKV, KeyDiff, KVzip)
+}
+
+__all__ = [
+    "H2O",
+    "POLICIES",
+    "HeldTokens",
+    "KVzip",
+    "KeyDiff",
+    "Policy",
+    "PyramidKV",
+    "SnapKV",
+    "StreamingLLM",
+    "ThinK",
+]

@@ -1,0 +1,100 @@
+"""What every eviction policy has, and what it can ask about a layer's tokens."""
+
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from kvfold.checks import whole_number
+from kvfold.errors import InvalidInput
+
+ALL_QUERIES = 2**31
+
+
+class HeldTokens(Protocol):
+    """One layer's tokens, oldest first. A stream is one KV head of one batch row; short ones are padded."""
+
+    @property
+    def present(self) -> Tensor:
+        """[streams, n] bool: False at padding."""
+
+    @property
+    def positions(self) -> Tensor:
+        """[streams, n]: each token's place among the real tokens of its row."""
+
+    @property
+    def attention(self) -> Tensor:
+        """[streams, n]: what `Policy.remember` has built from the queries that the policy observes."""
+
+    @property
+    def keys(self) -> Tensor:
+        """[streams, n, width] float32, after RoPE. Decoded when first asked for."""
+
+    @property
+    def values(self) -> Tensor:
+        """[streams, n, width] float32."""
+
+
+@dataclass(frozen=True)
+class Policy(ABC):
+    """Evicts the tokens with the lowest scores. Give `compression_ratio` or `budget`, not both."""
+
+    compression_ratio: float | None = None  # the fraction of the prompt to remove
+    budget: int | None = None  # the most tokens that a KV head holds, on average
+    _: KW_ONLY
+    adaptive: bool = False  # AdaKV: the heads of a layer compete for its slots
+    sinks: int = 4  # the first tokens, which always survive
+    recent: int | None = None  # so do the newest; None is the policy's default, or half of a small budget
+
+    pools_by_maximum: ClassVar[bool] = False  # how attention is reduced over queries; otherwise it is summed
+
+    def __post_init__(self) -> None:
+        if (self.compression_ratio is None) == (self.budget is None):
+            raise InvalidInput(f"{type(self).__name__} takes exactly one of compression_ratio and budget.")
+        whole_number("sinks", self.sinks, 0)
+        if self.recent is not None:
+            whole_number("recent", self.recent, 1)
+        if self.budget is None:
+            check_ratio(self.compression_ratio)
+        else:
+            whole_number(
+                "budget (with room for the sinks and recent tokens)", self.budget, self.sinks + (self.recent or 1)
+            )
+
+    @abstractmethod
+    def score(self, tokens: HeldTokens) -> Tensor:
+        """[streams, n]: the highest are kept."""
+
+    @property
+    def observed_queries(self) -> int:
+        """How many of a pass's last queries feed `tokens.attention`."""
+        return 0
+
+    def remember(self, before: Tensor, attention: Tensor, queries: Tensor) -> Tensor:
+        """Joins the attention [streams, n] from `queries` [streams, 1] new queries to that from earlier ones."""
+        return before + attention
+
+    def layer_tokens(self, mean: int, depth: float, tokens: int) -> int:
+        """What a head keeps at `depth`, from 0 to 1, when `mean` of `tokens` are kept over all layers."""
+        return mean
+
+    @property
+    def default_recent(self) -> int:
+        return 32
+
+    @property
+    def recent_tokens(self) -> int:
+        if self.recent is not None or self.budget is None:
+            return self.recent or self.default_recent
+        return min(self.default_recent, self.budget // 2 or 1, self.budget - self.sinks)
+
+    @property
+    def protected_tokens(self) -> int:
+        return self.sinks + self.recent_tokens
+
+
+def check_ratio(ratio: Any) -> None:
+    if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 <= float(ratio) < 1:
+        raise InvalidInput(f"compression_ratio is the fraction removed: at least 0 and below 1, not {ratio!r}.")
