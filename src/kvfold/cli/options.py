@@ -23,6 +23,11 @@ Budget = Annotated[int | None, typer.Option("--budget", help="The most tokens fo
 Adaptive = Annotated[bool, typer.Option("--adaptive", help="Let the heads of a layer compete for its tokens.")]
 Prune = Annotated[float | None, typer.Option("--prune", help="The fraction of key channels to remove.")]
 Latent = Annotated[str | None, typer.Option("--latent", help="Projections that kvfold calibrate has fitted.")]
+Store = Annotated[
+    str | None,
+    typer.Option("--store", help="A folder or fsspec URL for texts that were read.", show_default="your cache folder"),
+]
+NoStore = Annotated[bool, typer.Option("--no-store", help="Neither reuse nor store what is read.")]
 Encoding = Annotated[str | None, typer.Option("--encoding", help="Of the input files.", show_default="detected")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", min=1, help="The longest answer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]

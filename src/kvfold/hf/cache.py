@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,15 +55,25 @@ class Cache(transformers.Cache):
         snapshot_interval: int = 64,
         snapshot_bytes: int | None = None,
     ) -> None:
-        modules, store = pretrained_modules(model), Store(backend, max_bytes)
-        self._settings = Settings.of(
-            model, format, evict, prune, store, scales, latent, snapshot_interval, snapshot_bytes
+        store = Store(backend, max_bytes)
+        self._bind(
+            model, Settings.of(model, format, evict, prune, store, scales, latent, snapshot_interval, snapshot_bytes)
         )
-        self._backend = store.backend(modules[0].device).name
-        self._config = text_config(model)
+
+    @classmethod
+    def _from_parts(cls, model: nn.Module, settings: Settings, state: State) -> "Cache":
+        cache = object.__new__(cls)
+        cache._bind(model, settings)
+        cache._state = state
+        return cache
+
+    def _bind(self, model: nn.Module, settings: Settings) -> None:
+        modules = pretrained_modules(model)
+        self._settings, self._config = settings, text_config(model)
+        self._backend = settings.store.backend(modules[0].device).name
         self._models, self._outer_model = weakref.WeakSet(modules), weakref.ref(modules[0])
         self._mode = Mode()
-        self._start(State((None,) * len(self._settings.plans)))
+        self._start(State((None,) * len(settings.plans)))
 
     def _start(self, state: State) -> None:
         self._state = state
@@ -92,6 +103,26 @@ class Cache(transformers.Cache):
         fork._start(self._state.fork())
         return fork
 
+    def save(self, path: Path | str) -> None:
+        """Writes the cache, as it is, to one safetensors file. The file appears whole or not at all."""
+        import_module("kvfold.hf.saving").save_cache(self, path)
+
+    @classmethod
+    def load(
+        cls,
+        path: Path | str,
+        model: nn.Module,
+        *,
+        evict: Policy | None = None,
+        tokenizer: Any = None,
+        max_bytes: int | None = None,
+        backend: str = "auto",
+    ) -> "Cache":
+        """Reads what `save` wrote. A policy of your own, or KVzip's tokenizer, has to be passed again."""
+        options = {"evict": evict, "tokenizer": tokenizer, "max_bytes": max_bytes, "backend": backend}
+        cache: Cache = import_module("kvfold.hf.saving").load_cache(path, model, **options)
+        return cache
+
     def __copy__(self) -> "Cache":
         return self.fork()
 
@@ -99,7 +130,7 @@ class Cache(transformers.Cache):
         return self.fork()
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidInput("A kvfold cache cannot be pickled. Use fork() for a copy.")
+        raise InvalidInput("A kvfold cache cannot be pickled. Use save() for a file, or fork() for a copy.")
 
     def __repr__(self) -> str:
         return f"kvfold.Cache({self.stats()})"
