@@ -54,9 +54,13 @@ def measure(options: argparse.Namespace, tokens: int, gate: str) -> list[str]:
     contenders = {"kvfold": partial(kvfold.gated_delta_rule, *tensors, backend="cpu"), "copy": tensors[5].clone}
     if llama_cpp_peer.is_installed():
         contenders["llama.cpp"] = llama_cpp(*tensors)
+    times = {}
     if not options.no_transformers:
-        contenders["transformers"] = transformers(*tensors)
-    times = in_turns(contenders, rounds=7, repeats=max(1, 100 // tokens))
+        if gate == "scalar" or tokens == 1:
+            contenders["transformers"] = transformers(*tensors)
+        else:  # seconds for each call
+            times = in_turns({"transformers": transformers(*tensors)}, rounds=1)
+    times |= in_turns(contenders, rounds=7, repeats=max(1, 100 // tokens))
     results = zip(contenders["kvfold"](), kvfold.gated_delta_rule(*tensors, backend="torch"), strict=True)
     error = max(float((x - y).abs().max()) for x, y in results)
     peers = [

@@ -12,8 +12,6 @@ from kvfold.backends.wgpu_device import Buffer, open_device
 from kvfold.delta.call import NORM_EPSILON, Call
 from kvfold.delta.webgpu_state import WebGPUState, row_groups
 
-__all__ = ["WebGPUState", "advance", "prepare", "run"]
-
 # Every adapter allows this many threads in a workgroup, and the 16 KiB that the widest keys need with them.
 _THREADS = 128
 _MOST_HELD = 16  # key channels in one thread's registers
