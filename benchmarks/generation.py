@@ -25,11 +25,10 @@ class StepClock(StoppingCriteria):
 
 
 def step_times(model: Any, cache: Any, ids: torch.Tensor) -> list[float]:
-    """The cache holds all of `ids` but the last, before and after."""
+    """The cache holds all of `ids` but the last."""
     clock = StepClock()
     options = {"max_new_tokens": STEPS, "min_new_tokens": STEPS, "do_sample": False, "stopping_criteria": [clock]}
     model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **options)
-    cache.crop(-STEPS)
     return [later - earlier for earlier, later in zip(clock.times, clock.times[1:], strict=False)]
 
 
@@ -59,6 +58,7 @@ def main() -> None:
         for _ in range(12 if short else 4):
             for name, model in models.items():
                 samples[name] += step_times(model, caches[name], ids)
+                caches[name].crop(-STEPS)
         stepped = {name: statistics.median(values) for name, values in samples.items()}
         for results, times in ((prefills, filled), (steps, stepped)):
             peer = times["DynamicCache"]

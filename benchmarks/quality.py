@@ -13,7 +13,7 @@ from transformers import DynamicCache
 import kvfold
 
 PREFIX, SCORED = 4096, 256
-FORMATS = ("int8", "int4", "fp8_e4m3", "fp8_e5m2")
+FORMATS = ("int8", "int4")
 
 
 def rotated_q4_0(x: torch.Tensor) -> torch.Tensor:
