@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from checkpoints import DOCUMENTS, contents, encode, load, run, save_model, tensors
-from models import FAMILIES, assert_close, build, logits, pair, prompt
+from models import FAMILIES, HYBRIDS, assert_close, build, logits, pair, prompt
 
 import kvfold
 from kvfold.hf.observe import observe
@@ -37,9 +37,11 @@ def stored_magnitudes(model):
     """{layer: [2, KV heads]}, from a stock cache that keeps every token, and one sample at a time."""
     largest = {}
     for sample in SAMPLES:
-        cache = hf.DynamicCache()
+        cache = hf.DynamicCache(config=model.config if model.config.model_type in HYBRIDS else None)
         logits(model, torch.tensor([sample]), cache)
         for index, layer in enumerate(cache.layers):
+            if not hasattr(layer, "keys"):
+                continue
             found = torch.stack([x[0].abs().amax((1, 2)).float() for x in (layer.keys, layer.values)])
             largest[index] = torch.maximum(found, largest.get(index, found))
     return largest
@@ -49,10 +51,8 @@ def stored_magnitudes(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_measures_what_a_stock_cache_stores(family, batch_size):
     stock, attached = pair(family)
-    if "linear_attention" in (getattr(stock.config, "layer_types", None) or ()):
-        pytest.skip("A stock cache without a config has no recurrent layers.")
     expected = stored_magnitudes(stock)
-    if family.startswith("deepseek"):
+    if hasattr(stock.config, "kv_lora_rank"):
         expected = {layer: found.amax(0).expand(2, -1) for layer, found in expected.items()}
     found = largest_magnitudes(attached, SAMPLES, batch_size)
     torch.testing.assert_close({layer: torch.stack(x) for layer, x in found.items()}, expected, rtol=1e-4, atol=0)

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 from checkpoints import run, save_model, tokenizer
-from models import generate, logits, pair
+from models import generate, logits, pair, prompt
 
 import kvfold
 from kvfold.tools.corpus import evaluation_corpus
 from kvfold.tools.evaluation import measure
 from kvfold.tools.evaluation.measure import Bench, Measurement
-from kvfold.tools.evaluation.run import DEFAULT_SETTINGS
+from kvfold.tools.evaluation.run import DEFAULT_SETTINGS, evaluate
 from kvfold.tools.evaluation.sizing import best_fit, project_bytes
 from kvfold.tools.evaluation.trials import make_trials
 from kvfold.tools.setting import Setting
@@ -44,10 +44,10 @@ def test_trials_vary_key_depth_and_text(template, opening, closing):
     trials = make_trials(coder, [TEXT], 4, 1000, 20, None)
     assert len({tuple(x.answer) for x in trials}) == len({tuple(x.continuation) for x in trials}) == 4
     for trial in trials:
-        prompt, key = coder.decode(trial.prompt), coder.decode(trial.answer)
-        assert (len(prompt), len(trial.continuation), coder.decode(trial.question)) == (1000, 21, closing)
-        assert prompt.startswith(opening)
-        before, after = prompt.split(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n")
+        text, key = coder.decode(trial.prompt), coder.decode(trial.answer)
+        assert (len(text), len(trial.continuation), coder.decode(trial.question)) == (1000, 21, closing)
+        assert text.startswith(opening)
+        before, after = text.split(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n")
         before = before.partition("remember it.\n\n")[2]
         assert before + after + coder.decode(trial.continuation) in TEXT
         assert len(before) / len(before + after) == pytest.approx(trial.depth, abs=0.01)
@@ -96,12 +96,52 @@ def test_a_key_counts_only_if_greedy_decoding_gives_all_of_it(batch_tokens, monk
     assert result.found_after == result.found_in_prompt == [True, False, True]
 
 
+def test_a_policy_is_asked_both_in_the_prompt_and_after_it():
+    subject, setting, model = bench(count=2), Setting.parse("exact+snapkv:0.7"), pair("llama")[1]
+    answers = []
+    for trial, seen in zip(subject.trials, (256, -1), strict=True):
+        ids = torch.tensor([trial.prompt + trial.question])
+        cache = kvfold.prefill(model, ids[:, :seen], subject.new_cache(setting))
+        answers.append(generate(model, ids, cache)[0][0, -6:].tolist())
+    subject.trials = [trial._replace(answer=answer) for trial, answer in zip(subject.trials, answers, strict=True)]
+    result = subject.measure(setting)
+    assert (result.found_after, result.found_in_prompt) == ([True, False], [False, True])
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "gemma4_text"])
+def test_the_default_settings_run_or_say_why_not(family):
+    subject, settings = bench(family, 2), list(map(Setting.parse, DEFAULT_SETTINGS))
+    result = evaluate(subject.model, subject.tokenizer, "", subject.trials, settings)
+    assert list(result.failed) == (["int8+think:0.4"] if family == "deepseek_v3" else [])
+    assert all(x.kl > 0 and x.nbytes < result.results[0].nbytes for x in result.results[1:])
+
+
+def test_the_shared_flags_add_a_setting(folder, capsys):
+    flags = "--evict", "keydiff", "--budget", 64, "--prune", 0.5, "--setting", "int4+h2o:0.5"
+    results = json.loads(run(capsys, "eval", "--model", folder, *SMALL, *flags, "--json")[1])["results"]
+    assert [result["setting"] for result in results] == ["exact", "int4+h2o:0.5", "int8+keydiff:64+think:0.5"]
+
+
 @pytest.mark.parametrize("length", [100, 3000])
-@pytest.mark.parametrize(("family", "spec"), [("llama", "exact"), ("llama", "int4"), ("gemma2", "int8")])
+@pytest.mark.parametrize(
+    ("family", "spec"),
+    [
+        ("llama", "exact"),
+        ("llama", "int4"),
+        ("gemma2", "int8"),
+        ("llama", "int4+kvzip:0.75"),
+        ("llama", "int8+think:0.5"),
+        ("llama", "int8+keydiff:0.8"),
+        ("llama", "int4+snapkv:128"),
+        ("gemma2", "int8+keydiff:0.5"),
+        ("qwen3_next", "int8"),
+        ("qwen3_next", "int8+keydiff:0.75"),
+    ],
+)
 def test_projected_bytes_are_near_the_real_ones(family, spec, length):
-    subject, setting = bench(family, 1, 1024), Setting(spec)
-    real = bench(family, 1, 3000).read(setting, [[1] * length]).nbytes
-    assert project_bytes(subject, setting, length) == pytest.approx(real, rel=0.05)
+    subject, setting = bench(family, 1, 1024), Setting.parse(spec)
+    real = subject.read(setting, prompt(length).tolist()).nbytes
+    assert 0.98 <= project_bytes(subject, setting, length) / real <= (1.25 if setting.evict else 1.05)
 
 
 def test_the_best_setting_keeps_the_keys_and_then_has_the_lowest_kl():

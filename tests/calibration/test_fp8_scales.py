@@ -9,7 +9,8 @@ import torch
 from checkpoints import load, save_model, tensors
 from hypothesis import given
 from hypothesis import strategies as st
-from models import pair
+from models import generate, pair, prompt
+from oracle import relative_error
 from safetensors.torch import save_file
 
 import kvfold
@@ -146,3 +147,38 @@ def test_scales_are_found_in_the_hubs_cache(tmp_path, monkeypatch):
 def test_a_latent_model_takes_the_larger_scale_for_both(tmp_path):
     scales = {f"{n}.self_attn.{side}_scale": scale for n in (0, 1) for side, scale in (("k", 0.5), ("v", 0.25))}
     assert checkpoint_scales(with_scales(tmp_path, scales, "deepseek_v3")) == {0: (0.5, 0.5), 1: (0.5, 0.5)}
+
+
+def test_a_cache_uses_the_checkpoints_scales_unless_told_otherwise(tmp_path):
+    model = with_scales(tmp_path, {"0.self_attn.kv_scale": 0.005, "1.self_attn.kv_scale": 0.25})
+    options = {"checkpoint": None, "given": {0: (0.005, 0.005), 1: (0.25, 0.25)}, "dynamic": "dynamic"}
+    caches = {source: kvfold.Cache(model, "fp8_e4m3", scales=scales) for source, scales in options.items()}
+    found = {source: generate(model, prompt(80), cache)[1] for source, cache in caches.items()}
+    assert [cache.stats().fp8_scales for cache in caches.values()] == list(options)
+    assert [cache.stats().clipped_values > 0 for cache in caches.values()] == [True, True, False]
+    assert torch.equal(found["checkpoint"], found["given"])
+    assert not torch.equal(found["checkpoint"], found["dynamic"])
+    assert "checkpoint FP8 scales" in str(caches["checkpoint"].fork().stats())
+    assert [kvfold.Cache(model, x).stats().fp8_scales for x in ("fp8_e5m2", "int8")] == ["dynamic", None]
+    assert kvfold.Cache(pair("llama")[1], "fp8_e4m3").stats().fp8_scales == "dynamic"
+
+
+@pytest.mark.parametrize("second", [{}, {"1.self_attn.kv_scale": 0.0}])
+def test_bad_scales_stop_only_a_cache_that_would_use_them(second, tmp_path):
+    model = with_scales(tmp_path, {"0.self_attn.kv_scale": 0.5} | second)
+    with pytest.raises(kvfold.InvalidInput, match=re.escape("model.layers.1.self_attn.kv_scale")):
+        kvfold.Cache(model, "fp8_e4m3")
+    assert kvfold.Cache(model, "fp8_e4m3", scales="dynamic").stats().fp8_scales == "dynamic"
+    assert kvfold.Cache(model, "int8").stats().fp8_scales is None
+
+
+@pytest.mark.parametrize("options", [{}, {"scheme": "compressed-tensors", "per_head": True}])
+def test_a_calibrated_model_generates_with_its_scales(options, tmp_path):
+    result = kvfold.calibrate(save_model(tmp_path / "a"), tmp_path / "b", calib_size=2, **options)
+    model, plain = kvfold.attach(load(tmp_path / "b")), pair("llama")[1]
+    cache = kvfold.Cache(model, "fp8_e4m3")
+    found = generate(model, prompt(40), cache, new=2)[1]
+    expected = generate(plain, prompt(40), kvfold.Cache(plain, "fp8_e4m3", scales=result.scales), new=2)[1]
+    assert cache.stats().fp8_scales == "checkpoint"
+    # compressed-tensors also rounds the keys that a pass reads exactly.
+    assert relative_error(found, expected) < (0.3 if options else 1e-4)

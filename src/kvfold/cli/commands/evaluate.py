@@ -25,9 +25,15 @@ def evaluate(
     model: options.Model = options.DEFAULT_MODEL,
     specs: Annotated[
         list[str] | None,
-        typer.Option("--setting", "-s", help="Such as int4. Repeat it for more.", show_default="a selection"),
+        typer.Option("--setting", "-s", help="Such as int4+kvzip:0.75. Repeatable.", show_default="a selection"),
     ] = None,
-    format: Annotated[str | None, typer.Option("--format", help="One more setting, as in kvfold ask.")] = None,
+    format: Annotated[str | None, typer.Option("--format", help="With the next six flags, one more setting.")] = None,
+    evict: options.Evict = None,
+    compression_ratio: options.CompressionRatio = None,
+    budget: options.Budget = None,
+    adaptive: options.Adaptive = False,
+    prune: options.Prune = None,
+    latent: options.Latent = None,
     prompt_tokens: Annotated[
         int | None, typer.Option("--prompt-tokens", min=1, help="The length that is compressed.", show_default="1024")
     ] = None,
@@ -62,7 +68,10 @@ def evaluate(
 
     from kvfold.tools.setting import Setting
 
-    named = [Setting(spec) for spec in specs or []] + ([] if format is None else [Setting(format)])
+    named = [Setting.parse(spec) for spec in specs or []]
+    flagged = Setting(format or "int8", evict, compression_ratio, budget, adaptive, prune, latent)
+    if format is not None or flagged != Setting():
+        named.append(flagged)
 
     from kvfold.hf import plan
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
@@ -76,7 +85,7 @@ def evaluate(
     cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, context)
     lengths = f"{len(cases[0].prompt):,} tokens, and {scored_tokens} more after each"
     note(f"Measuring {trials} prompts of {lengths}, from {corpus.source}.")
-    settings = named or [Setting(spec) for spec in run.DEFAULT_SETTINGS]
+    settings = named or [Setting.parse(spec) for spec in run.DEFAULT_SETTINGS]
     result = run.evaluate(loaded, tokenizer, corpus.source, cases, settings, context_length, limit)
 
     document = json.dumps(asdict(result), indent=2) + "\n"

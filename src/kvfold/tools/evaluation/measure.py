@@ -43,11 +43,11 @@ class Bench:
         self.model, self.tokenizer, self.trials = model, tokenizer, trials
         self._reference: Tensor | None = None
 
-    def new_cache(self, setting: Setting) -> Cache:
-        return Cache(self.model, **setting.cache_options(self.tokenizer))
+    def new_cache(self, setting: Setting, **options: Any) -> Cache:
+        return Cache(self.model, **setting.cache_options(self.tokenizer), **options)
 
-    def read(self, setting: Setting, prompts: list[list[int]]) -> Cache:
-        return prefill(self.model, torch.tensor(prompts), self.new_cache(setting), progress=False)
+    def read(self, setting: Setting, prompts: list[list[int]], **options: Any) -> Cache:
+        return prefill(self.model, torch.tensor(prompts), self.new_cache(setting, **options), progress=False)
 
     @torch.no_grad()
     def measure(self, setting: Setting) -> Measurement:

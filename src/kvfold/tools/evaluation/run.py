@@ -14,7 +14,7 @@ from kvfold.tools.evaluation.sizing import best_fit, project_bytes
 from kvfold.tools.evaluation.trials import Trial
 from kvfold.tools.setting import Setting
 
-DEFAULT_SETTINGS = NAMES
+DEFAULT_SETTINGS = (*NAMES, "int8+think:0.4", "int8+snapkv:0.75", "int4+kvzip:0.75")
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kvfold.formats import PAGE_TOKENS
+from kvfold.hf.stats import CacheStats
 from kvfold.tools.evaluation.measure import Bench, Measurement
 from kvfold.tools.setting import Setting
 
@@ -18,21 +20,26 @@ def project_bytes(bench: Bench, setting: Setting, context_length: int) -> int:
     if context_length <= len(prompt):
         return bench.read(setting, [prompt[:context_length]]).nbytes
     span = len(prompt) // 2 // PAGE_TOKENS * PAGE_TOKENS
-    long = bench.read(setting, [prompt]).stats()
     if not span:
-        return math.ceil(long.nbytes * context_length / len(prompt))
-    short = bench.read(setting, [prompt[:-span]]).stats()
+        return math.ceil(bench.read(setting, [prompt]).nbytes * context_length / len(prompt))
+
+    def stats(setting: Setting, ids: list[int]) -> CacheStats:
+        return bench.read(setting, [ids], snapshot_bytes=0).stats()
+
+    long, short = larger, smaller = stats(setting, prompt), stats(setting, prompt[:-span])
     more_tokens = max(long.tokens_held - short.tokens_held, 0) / span * (context_length - len(prompt))
-    whole = without_eviction(setting)
-    larger, smaller = (
-        (long, short) if whole == setting else (bench.read(whole, [x]).stats() for x in (prompt, prompt[:-span]))
-    )
+    if setting.evict is not None:
+        budgets = len(prompt) // 3 + span, len(prompt) // 3  # a whole number of pages apart
+        larger, smaller = (stats(replace(setting, compression_ratio=None, budget=x), prompt) for x in budgets)
+        more_tokens += PAGE_TOKENS
     token_bytes = max(larger.nbytes - smaller.nbytes, 0) / max(larger.tokens_held - smaller.tokens_held, 1)
-    return long.nbytes + math.ceil(more_tokens * token_bytes)
+    return long.nbytes + math.ceil(more_tokens * token_bytes) + _snapshot_bytes(bench, setting, context_length)
 
 
-def without_eviction(setting: Setting) -> Setting:
-    return Setting(setting.format)
+def _snapshot_bytes(bench: Bench, setting: Setting, tokens: int) -> int:
+    """A hybrid model's snapshots of recurrent state follow tokens seen, and only up to their budget."""
+    rule = bench.new_cache(setting)._settings.snapshots
+    return rule.row_bytes * min(rule.capacity(1), tokens // rule.stride(1, tokens) + 1)
 
 
 def best_fit(measurements: Sequence[Measurement], memory_limit: int) -> Measurement | None:
