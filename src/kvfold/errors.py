@@ -19,3 +19,7 @@ class UnsupportedModel(KVFoldError):
 
 class BackendUnavailable(KVFoldError):
     """The backend that was asked for is not installed, or cannot use this device."""
+
+
+class CacheFileError(KVFoldError):
+    """A saved cache cannot be written or read: it is missing, truncated, altered, newer, or for another model."""

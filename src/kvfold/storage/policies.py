@@ -1,0 +1,51 @@
+"""Policies by name and fields. Nothing in a file is ever imported or run."""
+
+import dataclasses
+import json
+from numbers import Integral, Real
+from typing import Any
+
+from kvfold.errors import CacheFileError
+from kvfold.policies import POLICIES, KVzip, Policy
+
+_NAMES = {kind: name for name, kind in POLICIES.items()}
+
+
+def describe_policy(policy: Policy | None) -> dict[str, Any] | None:
+    if policy is None:
+        return None
+    fields = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
+    description: dict[str, Any] = {"name": _NAMES.get(type(policy), "custom")}
+    if type(policy) not in _NAMES:
+        description["class"] = type(policy).__name__
+    if isinstance(policy, KVzip) and fields.pop("tokenizer") is not None:
+        # All that KVzip takes from its tokenizer.
+        description["instructions"] = [policy.instruction([]), policy.instruction([0])]
+    description["options"] = fields
+    return dict(json.loads(json.dumps(description, default=_plain)))
+
+
+def is_built_in(policy: Policy) -> bool:
+    return type(policy) in _NAMES
+
+
+def read_policy(name: str, description: Any, given: Policy | None, tokenizer: Any) -> Policy | None:
+    policy = given
+    if given is None and description is not None:
+        if description["name"] == "custom":
+            raise CacheFileError(f"{name} was made with your own policy, {description['class']}. Pass it as evict=.")
+        options = dict(description["options"])
+        if "instructions" in description:
+            if tokenizer is None:
+                raise CacheFileError(f"{name} was made by KVzip with a tokenizer. Pass that as tokenizer=.")
+            options["tokenizer"] = tokenizer
+        policy = POLICIES[description["name"]](**options)
+    if describe_policy(policy) != description:
+        raise CacheFileError(f"{name} was made with another policy or tokenizer: {description!s:.300}. Pass the same.")
+    return policy
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return type(value).__name__
