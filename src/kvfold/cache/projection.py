@@ -29,20 +29,22 @@ class LayerProjection:
         if (given := (keys.shape[1], keys.shape[3], values.shape[3])) != fitted:
             raise InvalidInput(
                 f"The latent projections are for (KV heads, key size, value size) {fitted}, and the model has "
-                f"{given}. Fit them for this model with kvfold calibrate."
+                f"{given}. Fit them for this model with kvfold calibrate --latent-ratio."
             )
-        return _times(queries, self.query_basis), _times(keys, self.key_basis), _times(values, self.value_down)
+        queries, keys = times_per_head(queries, self.query_basis), times_per_head(keys, self.key_basis)
+        return queries, keys, times_per_head(values, self.value_down)
 
     def decode(self, output: Tensor) -> Tensor:
         """[rows, tokens, query heads, rank] to the values' own width."""
-        return _times(output.transpose(1, 2), self.value_up).transpose(1, 2)
+        return times_per_head(output.transpose(1, 2), self.value_up).transpose(1, 2)
 
 
 Projections = Mapping[int, LayerProjection]
 
 
-def _times(x: Tensor, matrices: Tensor) -> Tensor:
-    """Each head of x by the matrix of its KV head."""
-    grouped = x.reshape(len(x), len(matrices), -1, x.shape[3]).float()
+def times_per_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """Each head of x [..., heads, tokens, a] by the matrix of its KV head, [KV heads, a, b], in float32."""
+    *rows, heads, tokens, width = x.shape
+    grouped = x.reshape(*rows, len(matrices), heads // len(matrices) * tokens, width).float()
     with torch.autocast(x.device.type, enabled=False):
-        return (grouped @ matrices.to(x.device)).view(*x.shape[:3], -1).to(x.dtype)
+        return (grouped @ matrices.to(x.device)).view(*rows, heads, tokens, matrices.shape[2]).to(x.dtype)

@@ -2,6 +2,7 @@
 
 import warnings
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from kvfold.hf.forward import Handle
 
 _CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
 _WAY_OUT = "merge adapters into it and keep it unquantised and in memory."
+
+_warned: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def expand_kv(module: Any, original: Any, latent: Any, rotary_key: Any) -> Any:
@@ -48,10 +51,17 @@ def attend_latent(handle: Handle, query: Tensor, latent: Tensor, rotary_key: Ten
         mixed = forward.attend(past, absorbed, rotary_key, latent, in_latents)
         output = _per_head(mixed.transpose(1, 2), weight[:, plain_width:].mT).transpose(1, 2)
     else:
-        warnings.warn(f"{_CANNOT_ABSORB}, so each step expands the history. For full speed, {_WAY_OUT}", stacklevel=1)
+        _warn_once(getattr(module, "config", module))
         output = _attend_expanded(handle, past, query, latent, rotary_key, expanded)
     forward.write(handle.layer, past, rotary_key, latent, Observation(absorbed, in_latents) if is_observed else None)
     return output
+
+
+def _warn_once(config: Any) -> None:
+    """For each model. Python forgets what it has shown whenever any code changes the warning filters."""
+    if id(config) not in _warned:
+        warnings.warn(f"{_CANNOT_ABSORB}, so each step expands the history. For full speed, {_WAY_OUT}", stacklevel=1)
+        _warned[id(config)] = config
 
 
 def _per_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The safetensors file of a model's fitted latent projections."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -28,7 +29,8 @@ def load_projections(location: Path | str) -> Projections:
     """From the file, or from a folder that holds it."""
     if not isinstance(location, str | Path):
         raise InvalidInput(f"latent takes the path of a file that kvfold calibrate wrote, not {location!r}.")
-    path = Path(location) / FILE_NAME if Path(location).is_dir() else Path(location)
+    path = Path(os.path.expanduser(location))
+    path = path / FILE_NAME if os.path.isdir(path) else path
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -43,7 +45,7 @@ def load_projections(location: Path | str) -> Projections:
             }
     except (OSError, SafetensorError, ValueError, IndexError, RuntimeError) as error:
         raise InvalidInput(
-            f"Cannot read latent projections from {path}: {error}. Make them with kvfold calibrate."
+            f"Cannot read latent projections from {path}: {error}. Make them with kvfold calibrate --latent-ratio."
         ) from error
 
 
@@ -55,4 +57,6 @@ def _checked(key_basis: Tensor, query_basis: Tensor, down: Tensor, up: Tensor, k
             raise ValueError("a matrix has the wrong shape or dtype, or is not finite")
     if not (0 < int(key_rank) <= width and 0 < rank <= value_width):
         raise ValueError("a rank is out of range")
+    if not torch.allclose(query_basis @ key_basis.mT, torch.eye(width, device="cpu"), atol=1e-2):
+        raise ValueError("its key and query bases do not match")
     return LayerProjection(key_basis, query_basis, int(key_rank), down, up)

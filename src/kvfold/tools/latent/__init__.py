@@ -1,0 +1,1 @@
+"""Fits the projections that `Cache(model, latent=...)` uses."""
