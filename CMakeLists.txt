@@ -1,8 +1,15 @@
 cmake_minimum_required(VERSION 3.20)
-project(kvfold LANGUAGES CXX)
+project(kvfold LANGUAGES NONE)
 
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "kvfold's kernels need GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}")
+  message(FATAL_ERROR
+    "kvfold needs a C++17 compiler, GCC or Clang, and found none. Install one (g++ on Debian, the Xcode command "
+    "line tools on macOS), or set KVFOLD_NO_NATIVE=1 to install only the much slower PyTorch backend.")
 endif()
 
 set(CMAKE_CXX_STANDARD 17)
@@ -12,7 +19,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 include(csrc/builds.cmake)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/bindings.cpp csrc/schedule.cpp csrc/runtime.cpp
   csrc/delta/bindings.cpp)

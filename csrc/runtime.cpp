@@ -13,6 +13,7 @@
 namespace kvfold {
 
 namespace portable { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 
@@ -30,6 +31,8 @@ std::vector<const Kernels*> runnable() {
       __builtin_cpu_supports("avx512vnni"))
     builds.push_back(&avx512::kernels);
   if (has_avx2) builds.push_back(&avx2::kernels);
+#elif defined(__aarch64__)
+  builds.push_back(&neon::kernels);
 #endif
   builds.push_back(&portable::kernels);
   return builds;

@@ -9,6 +9,7 @@
 namespace kvfold {
 
 namespace portable { extern const DeltaKernel delta_kernel; }
+namespace neon { extern const DeltaKernel delta_kernel; }
 namespace avx2 { extern const DeltaKernel delta_kernel; }
 namespace avx512 { extern const DeltaKernel delta_kernel; }
 
@@ -33,6 +34,8 @@ const DeltaKernel& current_kernel() {
 #if defined(__x86_64__)
   for (const DeltaKernel* kernel : {&avx512::delta_kernel, &avx2::delta_kernel})
     if (!std::strcmp(kernel->build, kernels().name)) return *kernel;
+#elif defined(__aarch64__)
+  if (!std::strcmp(neon::delta_kernel.build, kernels().name)) return neon::delta_kernel;
 #endif
   return portable::delta_kernel;
 }

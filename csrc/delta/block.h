@@ -12,7 +12,7 @@ namespace kvfold::KVFOLD_BUILD::delta {
 
 constexpr float kNormEpsilon = 1e-6f;
 // Half of the vector registers hold sums.
-constexpr int kSums = kLanes == 16 ? 16 : 8;
+constexpr int kSums = kRegisters / 2;
 constexpr int kMaxTokens = 4;
 
 // An odd number of cache lines, so that the same channel of each row falls in another set.

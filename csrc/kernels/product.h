@@ -9,7 +9,7 @@ namespace kvfold::KVFOLD_BUILD {
 
 // The accumulators of one tile have to fit in registers.
 constexpr int kTileRows = 4;
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+constexpr int kTileVectors = kRegisters / 8;
 
 struct Product {
   const uint8_t* codes;

@@ -14,6 +14,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(KVFOLD_NEON)
+#include <arm_neon.h>
 #endif
 
 #define KVFOLD_INLINE inline __attribute__((always_inline))
@@ -27,6 +29,12 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -66,7 +74,7 @@ constexpr float kRounder = 12582912.0f;
 KVFOLD_INLINE Floats nearest(Floats x) { return (x + kRounder) - kRounder; }
 
 // `dot_pairs` adds, to each lane, the products of the two int16 that it has in `a` and in `b`.
-// `maximum` and `minimum` give `b` if either is NaN.
+// `maximum` and `minimum` give `b` if `a` is NaN.
 #if defined(__AVX512F__)
 
 KVFOLD_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -116,6 +124,27 @@ KVFOLD_INLINE Halves load_bytes(const void* from) {
 }
 KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
   return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+#elif defined(KVFOLD_NEON)
+
+KVFOLD_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+KVFOLD_INLINE Floats maximum(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
+KVFOLD_INLINE Floats minimum(Floats a, Floats b) { return vminnmq_f32(a, b); }
+KVFOLD_INLINE Floats round_down(Floats x) { return vrndmq_f32(x); }
+KVFOLD_INLINE float sum_lanes(Floats x) { return vaddvq_f32(x); }
+KVFOLD_INLINE float max_lanes(Floats x) { return vmaxnmvq_f32(x); }
+KVFOLD_INLINE bool any_above(Floats a, Floats b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
+KVFOLD_INLINE Words widen(Halves x) { return vmovl_u16(x); }
+KVFOLD_INLINE Halves narrow(Words x) { return vmovn_u32(x); }
+KVFOLD_INLINE Floats from_f16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+KVFOLD_INLINE Halves load_bytes(const void* from) {
+  return (Halves)vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(load<uint32_t>(from)))));
+}
+KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
+  // Each split is shared by a whole row or column of a tile, which leaves two multiply-adds.
+  const int32x4_t x = (int32x4_t)a, y = (int32x4_t)b;
+  return vmlal_s16(vmlal_s16(sum, vmovn_s32(x), vmovn_s32(y)), vshrn_n_s32(x, 16), vshrn_n_s32(y, 16));
 }
 
 #else

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kvfold.hf.stats import CacheStats
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
     from kvfold.storage.scales import read_fp8_scales
+    from kvfold.tools.calibrate import calibrate
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
@@ -66,6 +67,7 @@ __all__ = [
     "WebGPUState",
     "attach",
     "attention",
+    "calibrate",
     "detach",
     "gated_delta_rule",
     "prefill",

@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 from models import assert_close, build, generate, logits, pair, prompt
 from oracle import FORMATS, relative_error
 from transformers import DynamicCache

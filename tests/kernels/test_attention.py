@@ -126,6 +126,11 @@ def test_strided_and_broadcast_inputs(backend):
     assert relative_error(kvfold.attention(q, k, v, backend=backend), dense_attention(q, k, v)) < 1e-5
 
 
+def test_a_lazily_negated_view(backend):
+    x = torch.randn(2, 5, 8, dtype=torch.complex64).conj().imag
+    assert relative_error(kvfold.attention(x, x, x, backend=backend), dense_attention(x, x, x)) < 1e-5
+
+
 def test_a_gradient_is_refused():
     q = torch.randn(1, 2, 3, 8, requires_grad=True)
     output = kvfold.attention(q, q, q)

@@ -41,7 +41,7 @@ def attention(
     heads = whole_number("The number of KV heads", k.shape[-3], 1)
     softmax = make_softmax(q, heads, scale, softcap, check_window(window), sinks)
 
-    queries, keys, values = (x.detach().reshape(batch.numel(), *x.shape[-3:]) for x in (q, k, v))
+    queries, keys, values = (x.detach().resolve_neg().reshape(batch.numel(), *x.shape[-3:]) for x in (q, k, v))
     output = torch.empty(*queries.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
     if output.numel():
         load_backend(backend, q.device).attend([Job(queries, output, [], None, keys, values)], softmax)

@@ -35,7 +35,7 @@ def make_softmax(
         raise InvalidInput(f"softcap must be a positive number or None, not {softcap!r}.")
     if sinks is not None:
         check_tensor("sinks", sinks, [query_heads], device=queries.device)
-        sinks = sinks.detach().float().contiguous()
+        sinks = sinks.detach().resolve_neg().float().contiguous()
     return Softmax(
         heads, False, 1 / math.sqrt(width) if scale is None else float(scale), float(softcap or 0), window, sinks
     )

@@ -106,7 +106,7 @@ class PagedKVCache:
         check_tensor("keys", keys, [geometry.heads, "tokens", geometry.key_width], *like)
         check_tensor("values", values, [geometry.heads, keys.shape[1], geometry.value_width], *like)
         if tokens := keys.shape[1]:
-            history = history.append(keys.detach()[None], values.detach()[None])
+            history = history.append(keys.detach().resolve_neg()[None], values.detach().resolve_neg()[None])
             # Each new token may yet be a query, and needs its own window.
             self._sequences[seq][layer] = history.trim(window_spare=tokens)
 
@@ -180,7 +180,7 @@ class PagedKVCache:
                 f"The window has freed keys that {queries.shape[1]} queries would need. Attend after each append."
             )
         output = queries.new_empty(1, *queries.shape[:2], geometry.value_width)
-        return Job(queries.detach()[None], output, history.spans())
+        return Job(queries.detach().resolve_neg()[None], output, history.spans())
 
     def _add(self, layers: list[History]) -> int:
         seq = next(self._ids)

@@ -60,6 +60,7 @@ class LayerSpec:
         fixed_centres: bool = False,
         narrow_keys: int | None = None,
         whole_lead: bool = False,
+        recent_fp8: bool = False,
     ) -> "LayerSpec":
         """`fixed_centres` gives all of a stream's pages one centre, so that eviction can move codes between
         them. With `narrow_keys` the body holds that many key channels, and the recent keys stay whole."""
@@ -79,7 +80,7 @@ class LayerSpec:
             store.pool(body, geometry.device),
             store.pool(precise, geometry.device),
             LEAD_TOKENS if keys.is_integer or values.is_integer or whole_lead else 0,
-            RECENT_TOKENS if "int4" in format or narrow_keys else 0,
+            RECENT_TOKENS if "int4" in format or narrow_keys or (recent_fp8 and (keys.is_fp8 or values.is_fp8)) else 0,
             fp8_scales,
             latent,
             fixed_centres and keys.is_integer,

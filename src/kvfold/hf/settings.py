@@ -89,6 +89,7 @@ class Settings:
             latent=self.is_latent,
             fixed_centres=compression is not None and compression.evict is not None,
             narrow_keys=narrow_keys,
+            recent_fp8=True,
             whole_lead=self.projections is not None,
         )
 

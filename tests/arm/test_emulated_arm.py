@@ -1,0 +1,87 @@
+"""The 64-bit Arm builds, cross-compiled and run under qemu-user. On Arm itself the other tests run them."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from oracle import DTYPES, FORMATS, dense_attention, relative_error
+
+import kvfold
+from kvfold.backends import load_backend
+from kvfold.backends.base import Span, Write
+from kvfold.cache.segment import decode_span
+from kvfold.formats import CODECS, Layout, codec_for
+
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="emulation is for x86-64 hosts"),
+    pytest.mark.parametrize("name", ["neon", "portable"]),
+]
+COMPILER = "aarch64-linux-gnu-g++"
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    if missing := [tool for tool in (COMPILER, "qemu-aarch64", "cmake") if not shutil.which(tool)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{', '.join(missing)} not found")
+    folder = tmp_path_factory.mktemp("arm")
+    settings = f"CMAKE_CXX_COMPILER={COMPILER}", "CMAKE_BUILD_TYPE=Release", "CMAKE_EXE_LINKER_FLAGS=-static"
+    for command in (["-S", Path(__file__).parent, "-B", folder, *(f"-D{s}" for s in settings)], ["--build", folder]):
+        done = subprocess.run(["cmake", *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def run(arguments, tensors):
+        data = b"".join(x.contiguous().view(torch.uint8).numpy().tobytes() for x in tensors)
+        output = subprocess.check_output(["qemu-aarch64", folder / "driver", *map(str, arguments)], input=data)
+        return torch.frombuffer(bytearray(output), dtype=torch.uint8)
+
+    return run
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(128, 128, 1100, 1, 4, 0, 0, 0), (19, 80, 150, 23, 3, 0, 5, 70), (8, 24, 100, 2, 5, 1, 0, 0)],
+    ids=["decode", "capped window", "latent"],
+)
+def test_pages_and_attention(driver, name, format, dtype, sizes):
+    key_width, value_width, tokens, queries, group, latent, softcap, window = sizes
+    codec, numbers = codec_for(format, dtype), list(CODECS.values())
+    k, v = torch.randn(1, tokens, key_width).add(1).to(dtype), torch.randn(1, tokens, value_width).to(dtype)
+    q = torch.randn(group, queries, key_width + latent * value_width).to(dtype)
+    result = driver(
+        [name, "attend", numbers.index(codec_for("exact", dtype)), *[numbers.index(codec)] * 2, *sizes], [k, v, q]
+    )
+
+    backend, table = load_backend("torch", torch.device("cpu")), np.arange(-(-tokens // 64), dtype=np.int32)[None]
+    memory = backend.new_memory(Layout.of(codec, key_width, codec, value_width, 64))
+    memory.open_slab(0)
+    backend.append(memory, table, np.array([0]), Write(k[None], v[None]))
+    expected_pages = memory.read(table[0]).flatten()
+    pages, output, weights = result.tensor_split([len(expected_pages), len(result) - 4 * tokens])
+    assert torch.equal(pages, expected_pages)
+
+    k, v = (x[:, :tokens] for x in decode_span(Span(memory, table, None, np.array([tokens])), np.array([0])))
+    options = {"scale": 0.25, "softcap": softcap, "window": window}
+    k = torch.cat([v, k], -1) if latent else k
+    expected = dense_attention(q, k, v, **options)
+    tolerance = 1e-3 if "int" in format else 1e-5
+    assert relative_error(output.view(dtype).view_as(expected), expected) < tolerance + torch.finfo(dtype).eps / 2
+    received = dense_attention(q, k, torch.eye(tokens)[None], **options).sum((0, 1))
+    assert relative_error(weights.clone().view(torch.float32), received) < tolerance
+
+
+@pytest.mark.parametrize(("tokens", "key_width", "value_width"), [(1, 128, 128), (37, 20, 50)])
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_delta_rule(driver, name, tokens, key_width, value_width, per_channel):
+    gate_width = key_width if per_channel else 1
+    q, k, v = (torch.randn(1, tokens, 1, width) for width in (key_width, key_width, value_width))
+    g, beta = -torch.rand(1, tokens, 1, gate_width), torch.rand(1, tokens, 1)
+    result = driver([name, "delta", tokens, key_width, value_width, gate_width], [q, k, v, g, beta])
+    expected = kvfold.gated_delta_rule(q, k, v, g.squeeze(3), beta, scale=0.25, backend="torch", normalize_qk=True)
+    assert relative_error(result.view(torch.float32), torch.cat([x.flatten() for x in expected])) < 1e-5
