@@ -1,7 +1,7 @@
 """KL and clipping of calibrated FP8 on SmolLM2 in float32, on text that was not used to calibrate.
 
 2,048 tokens are read in one pass and compressed. The next 256 are scored in one pass, where they see each other
-exactly, and the first 64 of them again one at a time, where each reads all the others in FP8.
+exactly, and the first 64 of them again one at a time, as in generation.
 """
 
 import argparse
