@@ -73,11 +73,16 @@ def _signs(signs, FIRST: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def _hadamard(x, FIRST: tl.constexpr, P: tl.constexpr):
-    place = tl.arange(0, P.block)[None, :] - FIRST
-    inside = (place >= 0) & (place < P.hadamard)
+    """On the `P.hadamard` channels from `FIRST` on."""
+    channel, y = tl.arange(0, P.block)[None, :], x
+    if FIRST > 0:
+        y = tl.gather(y, tl.broadcast_to((channel + FIRST) % P.block, x.shape), 1)
     for level in tl.static_range(10):
         if (1 << level) < P.hadamard:
-            partner = tl.where(inside, place ^ (1 << level), place) + FIRST
-            other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
-            x = tl.where(inside, tl.where((place & (1 << level)) == 0, x + other, other - x), x)
-    return x
+            # A pair's sum less one of them is the other. The code for a gather grows as the width squared.
+            pairs = tl.reshape(y.to(tl.int32, bitcast=True), (x.shape[0], P.block >> level + 1, 2, 1 << level))
+            other = tl.reshape(tl.sum(pairs, 2, keep_dims=True) - pairs, x.shape).to(tl.float32, bitcast=True)
+            y = tl.where((channel & (1 << level)) == 0, y + other, other - y)
+    if FIRST > 0:
+        y = tl.gather(y, tl.broadcast_to((channel + (P.block - FIRST)) % P.block, x.shape), 1)
+    return tl.where((channel >= FIRST) & (channel < FIRST + P.hadamard), y, x)
