@@ -106,3 +106,11 @@ def test_many_queries_go_in_pieces(target, monkeypatch):
     job, softmax = job_for(target, torch.randn(2, 2, 10, 16), 16, [span], counts(10, 3)), Softmax(1, False, 0.3, 0, 20)
     target.backend.attend([job], softmax)
     assert error_of(job, softmax) < tolerance(target)
+
+
+def test_an_empty_range_needs_no_page(target):
+    span = random_span(target, layout_of("int8", 16), 2, [9, 5], counts(0, 5))
+    span = span._replace(table=np.array([span.table[0], [-1]], np.int32))
+    job, softmax = job_for(target, torch.randn(1, 2, 1, 16), 16, [span]), Softmax(2, False, 0.25)
+    target.backend.attend([job], softmax)
+    assert error_of(job, softmax) < tolerance(target)

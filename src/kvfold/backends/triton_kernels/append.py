@@ -166,5 +166,5 @@ def _mean_key(page, P: tl.constexpr):
 @triton.jit
 def _decode_keys(page, FIRST: tl.constexpr, P: tl.constexpr):
     scales, centred = load_scales(page, FIRST, P, 16)
-    x = load_codes(page, FIRST, None, P, 16).to(tl.float32) * scales[:, None]
+    x = load_codes(page, FIRST, None, P, 16, False).to(tl.float32) * scales[:, None]
     return x + tl.where(centred[:, None], load_centre(page, P)[None, :], 0.0)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvfold.backends.triton_kernels.numbers import SMALLEST_SCALE, narrow, product, rotate, unrotate, widen
-from kvfold.backends.triton_kernels.tiles import load_centre, load_codes, load_scales, page_at
+from kvfold.backends.triton_kernels.tiles import deal, load_centre, load_codes, load_scales, page_at
 
 # For each run and stream: the table's address, start, stop, reach, real queries, and the output's address.
 RECORD = tl.constexpr(6)
@@ -63,7 +63,7 @@ def attend_kernel(
     start = tl.maximum(start, reach + block * ROWS // GROUP - window + 1)
     stop = tl.minimum(stop, reach + tl.minimum((block * ROWS + ROWS - 1) // GROUP + 1, count))
     first_tile = start // TILE + tl.program_id(1) * share
-    end_tile = tl.minimum(first_tile + share, (stop + TILE - 1) // TILE)
+    end_tile = tl.where(start < stop, tl.minimum(first_tile + share, (stop + TILE - 1) // TILE), 0)
 
     batch_row, head = stream // HEADS, stream % HEADS
     query = queries + batch_row * query_strides[0] + (head * GROUP + row % GROUP) * query_strides[1]
@@ -76,6 +76,11 @@ def attend_kernel(
         source += V.width
         _, latent, latent_size = _load_queries(query, value_channel, query_strides[3], real, value_signs, V, VALUE_TYPE)
     whole, plain, plain_size = _load_queries(query, source, query_strides[3], real, key_signs, K, KEY_TYPE)
+    if K.centre >= 0 and K.block <= 256:
+        # Changes nothing, but makes Triton keep each row in one warp, so that its sums need no barrier.
+        whole = tl.gather(whole, tl.broadcast_to(key_channel[None, :], whole.shape), 1)
+    if K.bits == 4:
+        plain = deal(plain)
 
     peak = tl.full((ROWS,), _LOWEST, tl.float32)
     totals = tl.full((TILE, ROWS), 0.0, tl.float32)  # summed over tokens once, at the end
@@ -85,7 +90,8 @@ def attend_kernel(
         held = (slot >= start) & (slot < stop)
         if keys is None:
             page, first = page_at(table, tile // (K.tokens // TILE)), tile % (K.tokens // TILE) * TILE
-            k, v = load_codes(page, first, held, K, TILE), load_codes(page, first, held, V, TILE)
+            k = load_codes(page, first, held, K, TILE, True)
+            v = load_codes(page, first, held, V, TILE, not LATENT)
         else:
             k = _load_fresh(keys, key_strides, batch_row, head, slot, held, K)
             v = tl.trans(_load_fresh(values, value_strides, batch_row, head, slot, held, V))
@@ -118,7 +124,8 @@ def attend_kernel(
         peak, totals = new_peak, totals * decay + weights
         if V.scales >= 0:
             weights = tl.where(visible, weights * value_scales, 0.0)
-        output = product(v, narrow(weights, VALUE_TYPE), output * decay)
+        rounded = narrow(weights, VALUE_TYPE)
+        output = product(v, deal(rounded) if V.bits == 4 and not LATENT else rounded, output * decay)
 
     total = tl.sum(totals, 0)
     mixed = tl.trans(output / tl.where(total == 0, 1.0, total)[None, :])

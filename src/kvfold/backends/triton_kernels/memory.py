@@ -13,7 +13,8 @@ from kvfold.formats import Layout
 
 
 class DeviceTable(NamedTuple):
-    source: "weakref.ref[Ids]"
+    source: "weakref.ref[Ids]"  # whose callback forgets this
+    slabs: frozenset[int]
     addresses: Tensor  # [streams, pages] int64
     rows: Counts  # [3, streams]: the address of each row, then the first and the last + 1 slot that has a page
 
@@ -27,7 +28,7 @@ class TritonMemory(Memory):
         super().close_slab(index)
         # A table that is in use has no page there, but its ids may outlive it.
         for key, table in self._tables.copy().items():
-            if (ids := table.source()) is not None and (ids // self.slab_pages == index).any():
+            if index in table.slabs:
                 self._tables.pop(key, None)
 
     def on_device(self, ids: Ids) -> DeviceTable:
@@ -49,6 +50,6 @@ class TritonMemory(Memory):
                 if (memory := owner()) is not None:
                     memory._tables.pop(key, None)
 
-            table = DeviceTable(weakref.ref(ids, forget), addresses, np.stack((rows, before * size, end * size)))
-            tables[key] = table
+            used, rows = frozenset(np.unique(slabs).tolist()), np.stack((rows, before * size, end * size))
+            table = tables[key] = DeviceTable(weakref.ref(ids, forget), used, addresses, rows)
         return table

@@ -21,8 +21,11 @@ def part_of(page, OFFSET: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def load_codes(page, first, held, P: tl.constexpr, TILE: tl.constexpr):
-    """Unscaled, in a float type that holds them exactly. Slots that are not `held` may contain anything."""
+def load_codes(page, first, held, P: tl.constexpr, TILE: tl.constexpr, DEALT: tl.constexpr):
+    """Unscaled, in a float type that holds them exactly. Slots that are not `held` may contain anything.
+
+    With `DEALT`, the last axis of int4 codes is in the order that `deal` gives.
+    """
     slot, channel = first + tl.arange(0, TILE), tl.arange(0, P.block)
     if P.is_integer:
         PACKED: tl.constexpr = 32 // P.bits
@@ -30,11 +33,11 @@ def load_codes(page, first, held, P: tl.constexpr, TILE: tl.constexpr):
         if P.is_keys:
             row = tl.arange(0, P.block // PACKED)[None, :]
             words = tl.load(words + row * P.tokens + slot[:, None], row < P.padded_width // PACKED, 0)
-            return tl.reshape(_levels(words, P.bits), (TILE, P.block))
+            return tl.reshape(_levels(words, P.bits, DEALT), (TILE, P.block))
         else:
             row = first // PACKED + tl.arange(0, TILE // PACKED)[None, :]
             words = tl.load(words + row * P.padded_width + channel[:, None], channel[:, None] < P.padded_width, 0)
-            return tl.reshape(_levels(words, P.bits), (P.block, TILE))
+            return tl.reshape(_levels(words, P.bits, DEALT), (P.block, TILE))
     else:
         if P.is_keys:
             place, wanted = channel[None, :] * P.tokens + slot[:, None], channel[None, :] < P.width
@@ -57,7 +60,7 @@ def load_codes(page, first, held, P: tl.constexpr, TILE: tl.constexpr):
 def load_scales(page, first, P: tl.constexpr, TILE: tl.constexpr):
     """What `load_codes` has to be multiplied by, and which keys are centred."""
     signed = _load_bfloat16(page, P.scales, first + tl.arange(0, TILE), P.tokens)
-    scales = tl.abs(signed)
+    scales = tl.abs(signed) * (512.0 if P.is_integer else 1.0)
     if P.page_scale >= 0:
         scales *= tl.load(part_of(page, P.page_scale, tl.float32)) * (256.0 if P.codec == "fp8_e4m3" else 1.0)
     return scales, signed.to(tl.int32, bitcast=True) < 0
@@ -76,11 +79,23 @@ def _load_bfloat16(page, OFFSET: tl.constexpr, index, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _levels(words, BITS: tl.constexpr):
-    """Two codes at a time go into the mantissas of a pair of float16 512s, which needs no conversion."""
+def deal(x):
+    """Of each eight rows, the first four go to the top half and the others to the bottom half.
+
+    A thread gives a tensor core four neighbouring codes. In this order both fours of an int4 word stay
+    in the thread that unpacked them, and do not go through shared memory.
+    """
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0] // 8, 2, 4, x.shape[1])), (1, 0, 2, 3)), x.shape)
+
+
+@triton.jit
+def _levels(words, BITS: tl.constexpr, DEALT: tl.constexpr):
+    """512 times too small. Masking two codes makes a pair of subnormal float16, which needs no conversion."""
     if BITS == 8:
-        pairs = tl.join(words << 1, words >> 7) & 0x01FE01FE | 0x60006000
+        pairs = tl.join(words, words >> 8) & 0x00FF00FF
     else:
-        pairs = tl.join(tl.join(words << 1, words >> 7), tl.join(words >> 3, words >> 11)) & 0x001E001E | 0x60006000
+        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
+        if DEALT:
+            pairs = tl.permute(pairs, (0, 2, 1, 3))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    return halves - (512 + ((1 << BITS) - 1) / 2)
+    return halves * 32768.0 - ((1 << BITS) - 1) / 1024
