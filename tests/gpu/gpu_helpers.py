@@ -10,9 +10,10 @@ from oracle import dense_attention, relative_error
 
 from kvfold.backends import load_backend
 from kvfold.backends.base import Backend, Job, Span, Write
-from kvfold.cache.segment import read_span
 from kvfold.errors import BackendUnavailable
 from kvfold.formats import CODECS, Layout
+from kvfold.formats.codecs import decode
+from kvfold.formats.packing import unpack
 
 BACKENDS = ["torch", "cpu", "triton", "webgpu"]
 
@@ -104,6 +105,12 @@ def job_for(target, queries, value_width, spans, query_counts=None, keys=None, v
     return Job(queries, output.transpose(1, 2), spans, query_counts, keys, values, fresh_counts)
 
 
+def decoded(span, stream):
+    layout, pages = span.memory.layout, span.memory.read(span.table[stream]).cpu()
+    held = slice(None if span.starts is None else span.starts[stream], span.stops[stream])
+    return [decode(plane, unpack(plane, pages)).flatten(0, 1)[held] for plane in (layout.keys, layout.values)]
+
+
 def error_of(job, softmax):
     """The worst stream's distance from float64 attention over the decoded pages."""
     rows, query_heads, count, width = job.queries.shape
@@ -113,7 +120,7 @@ def error_of(job, softmax):
         row, head = divmod(stream, softmax.heads)
         parts = [(torch.zeros(0, key_width), torch.zeros(0, value_width))]
         for span in job.spans:
-            keys, values = (x.cpu() for x in read_span(span, stream))
+            keys, values = decoded(span, stream)
             if span.channels is not None:
                 kept = torch.from_numpy(span.channels[stream]).long()
                 keys = torch.zeros(len(keys), key_width).index_copy(1, kept, keys)

@@ -34,7 +34,12 @@ def test_every_kernel_compiles(target, capability):
     result = without_interpreter(Path(__file__).with_name("compile_kernels.py"), str(capability))
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {report["kernel"] for report in reports} == {"append_kernel", "attend_kernel", "merge_kernel"}
+    assert {report["kernel"] for report in reports} == {
+        "append_kernel",
+        "attend_kernel",
+        "merge_kernel",
+        "delta_kernel",
+    }
     for report in reports:
         instructions = " ".join(report["instructions"])
         assert report["cubin"] > 0
