@@ -1,5 +1,6 @@
 import io
 import os
+import uuid
 
 import pytest
 import torch
@@ -19,6 +20,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _private_store(monkeypatch, tmp_path_factory):
+    """Keeps the commands out of the user's cache folder."""
+    monkeypatch.setenv("KVFOLD_STORE", str(tmp_path_factory.getbasetemp() / "stores" / uuid.uuid4().hex))
 
 
 @pytest.fixture(params=_native.supported_builds())

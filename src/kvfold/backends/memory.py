@@ -48,12 +48,12 @@ class Memory:
         """A copy of the pages, [len(ids), page_bytes]. An id of -1 reads as zeros."""
         pages = torch.zeros(len(ids), self.layout.page_bytes, dtype=torch.uint8, device=self.device)
         for slab, places, positions in self._by_slab(ids):
-            pages[positions] = slab[places]
+            _copy_rows(slab, places, pages, positions)
         return pages
 
     def write(self, ids: NDArray[np.int32], pages: Tensor) -> None:
         for slab, places, positions in self._by_slab(ids):
-            slab[places] = pages[positions]
+            _copy_rows(pages, positions, slab, places)
 
     def copy(self, sources: NDArray[np.int32], targets: NDArray[np.int32]) -> None:
         self.write(targets, self.read(sources))
@@ -71,6 +71,13 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     """The array on `device`. A copy to CUDA goes through pinned memory, so that the host does not wait for it."""
     x = torch.from_numpy(np.ascontiguousarray(array))
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+
+
+def _copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
+    if source.is_cpu and target.is_cpu:  # NumPy copies whole rows, where PyTorch goes byte by byte
+        target.numpy()[target_rows.numpy()] = source.numpy()[source_rows.numpy()]
+    else:
+        target[target_rows] = source[source_rows]
 
 
 def _map_slab(huge: bool) -> Tensor:

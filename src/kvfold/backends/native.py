@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
@@ -40,16 +39,6 @@ class NativeMemory(Memory):
     def close_slab(self, index: int) -> None:
         self.pool.set_slab(index, None)
         super().close_slab(index)
-
-    def copy(self, sources: Ids, targets: Ids) -> None:
-        # Beam search copies a page for each head at each step: too often for tensor indexing.
-        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-            self._page(target)[:] = self._page(source)
-
-    def _page(self, page: int) -> np.ndarray[Any, Any]:
-        slab, place = divmod(page, self.slab_pages)
-        size = self.layout.page_bytes
-        return self.slabs[slab].numpy()[place * size : (place + 1) * size]
 
 
 class NativeBackend:
