@@ -252,6 +252,13 @@ def test_rejected_drafts_leave_no_trace(model, policy):
     assert_close(*(logits(model, ids[:, :2], cache) for cache in caches))
 
 
+def test_a_turn_after_assisted_decoding_is_compressed(model):
+    cache = kvfold.Cache(model, evict=kvfold.KeyDiff(0.5))
+    generate(model, prompt(10).repeat(1, 10), cache, new=1, prompt_lookup_num_tokens=4)
+    logits(model, prompt(300), cache)
+    assert cache.stats().tokens_held == 200
+
+
 @every_policy
 def test_scores_move_with_forks_and_reordered_rows(model, policy):
     ids, more = prompt(90, 2), prompt(30, 2, seed=1)

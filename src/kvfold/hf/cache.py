@@ -217,13 +217,10 @@ class Cache(transformers.Cache):
         """Runs a forward pass of `model`, and adopts what it wrote if all of it succeeds."""
         self._check_model(model)
         self._settle()
-        # generate() never says that it has stopped drafting, but it stops cropping.
-        if self._mode.drafts is not None and self._state.uncommitted > max(self._mode.drafts, 1):
-            self._mode = self._mode._replace(drafts=None)
         inputs = read_inputs(self._state, arguments)
-        check_length(
-            self._config, inputs, inputs.tokens > 1 and not (self._mode.drafts is not None and inputs.state.seen)
-        )
+        self._mode = self._mode.for_pass(inputs)
+        is_draft = self._mode.drafts is not None and inputs.state.seen > 0
+        check_length(self._config, inputs, inputs.tokens > 1 and not is_draft)
         with self._running(ForwardPass(self._settings, inputs, self._mode)) as forward:
             del inputs
             output, draft = run(), [forward.result()]

@@ -44,6 +44,15 @@ class Mode(NamedTuple):
     drafts: int | None = None  # a crop of up to this many will follow, and commit the rest
     chunk: Chunk | None = None
 
+    def for_pass(self, inputs: Inputs) -> "Mode":
+        """generate() never says that it has stopped drafting. But it stops cropping, or sends a new prompt."""
+        if self.drafts is None or not inputs.state.seen:
+            return self
+        is_over = inputs.state.uncommitted > max(self.drafts, 1) or inputs.tokens > max(
+            self.drafts + 1, SPARE_RECENT_TOKENS
+        )
+        return self._replace(drafts=None) if is_over else self
+
 
 class Handle:
     """What `update` returns for keys and for values. It is no tensor, so code that wants one fails loudly."""
