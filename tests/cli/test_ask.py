@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -66,6 +67,8 @@ def test_several_files_and_a_pair_of_formats(cli, chat_model, document):
         (b"x", ["-q", " "], "question is empty"),
         (b"x", ["--format", "int3"], "Unknown format"),
         (b"x", ["--dtype", "int8"], "Unknown dtype"),
+        (b"x", ["--store", "x", "--no-store"], "contradict"),
+        (b"x", ["--store", "nonesuch://x"], "Cannot use the store"),
         (b"x", ["--device", "abacus"], "not available"),
         (b"x", ["--model", "./nowhere"], "not a folder"),
         (b"x", ["--model", "not a/model/name"], "Cannot load the model"),
@@ -97,3 +100,24 @@ def test_help_does_not_import_torch():
     )
     assert "ask" in done.stdout
     assert " torch" not in done.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--format", "int4"], ["--evict", "kvzip", "--compression-ratio", 0.5]])
+def test_a_second_run_reads_nothing(cli, chat_model, document, options):
+    command = "ask", document, "--model", chat_model, "--max-new-tokens", 4, "--json", "-q", "When?", *options
+    unstored, cold, warm, again = (cli(*command, *more) for more in (["--no-store"], [], [], ["--no-store"]))
+    results = [json.loads(out) for _, out, _ in (unstored, cold, warm, again)]
+    assert [result["cache"].pop("reused_tokens") for result in results] == [0, 0, len(f"user: {TEXT.strip()}\n\n"), 0]
+    assert all((result["answer"], result["cache"]) == (results[0]["answer"], results[0]["cache"]) for result in results)
+    assert os.environ["KVFOLD_STORE"] in cold[2]
+    assert "--no-store" in cold[2]
+    assert "Keeping" not in unstored[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not move their cache folder")
+def test_the_default_store_is_bounded_and_in_the_cache_folder(cli, chat_model, document, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("KVFOLD_STORE")
+    _, _, err = cli("ask", document, "--model", chat_model, "--max-new-tokens", 1, "-q", "When?")
+    assert f"{tmp_path / 'cache/kvfold'}, up to 5.0 GB" in err
+    assert list((tmp_path / "cache/kvfold").rglob("*.block"))

@@ -19,7 +19,7 @@ def store_key(model: nn.Module, settings: Settings, length: int) -> str:
     outer, switch, contents = pretrained_modules(model)[0], rope_switch(text_config(model)), Contents()
     add_settings(contents, settings)
     # Some kinds of RoPE rewrite their frequencies as they run, and keep the first ones under another name.
-    buffers = {name: x for name, x in outer.named_buffers()}
+    buffers = dict(outer.named_buffers())
     steady = [x for name, x in buffers.items() if f"{name.removesuffix('inv_freq')}original_inv_freq" not in buffers]
     device = outer.device.type
     return digest_json(

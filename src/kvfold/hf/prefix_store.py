@@ -59,8 +59,11 @@ class PrefixStore:
         self._live: weakref.WeakSet[_Live] = weakref.WeakSet()
         self._lock = threading.Lock()
 
+    def __str__(self) -> str:
+        return str(self._location)
+
     def __repr__(self) -> str:
-        return f"kvfold.PrefixStore({str(self._location)!r}, max_bytes={self._max_bytes})"
+        return f"kvfold.PrefixStore({str(self)!r}, max_bytes={self._max_bytes})"
 
     @torch.no_grad()
     def prefill(self, model: nn.Module, input_ids: Tensor, *, progress: bool = True, **cache_options: Any) -> Cache:

@@ -99,6 +99,8 @@ def _without_past(state: State) -> State:
 def _label(settings: Settings) -> str:
     parts = [",".join(dict.fromkeys(settings.format))]
     if compression := settings.compression:
-        for policy in filter(None, (compression.evict, compression.prune)):
-            parts.append(f"{type(policy).__name__.lower()}:{getattr(policy, 'budget', 0) or policy.compression_ratio}")
+        if evict := compression.evict:
+            parts.append(f"{type(evict).__name__.lower()}:{evict.budget or evict.compression_ratio}")
+        if compression.prune:
+            parts.append(f"think:{compression.prune.compression_ratio}")
     return "+".join([*parts, "latent"] if settings.projections else parts)

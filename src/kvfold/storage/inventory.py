@@ -10,7 +10,7 @@ from kvfold.errors import CacheFileError
 from kvfold.storage.container import validating
 from kvfold.storage.files import PARTIAL
 from kvfold.storage.locations import Item, Location
-from kvfold.storage.prefix_tree import NAME, read_entry, read_manifest
+from kvfold.storage.prefix_tree import NAME, cause_of, read_entry, read_manifest
 
 _ABANDONED_SECONDS = 3600
 
@@ -47,14 +47,15 @@ def prefixes(location: Location, files: list[Item]) -> list[Prefix]:
     return sorted((prefix for name, prefix in chains.items() if name not in continued), key=lambda x: -x.used)
 
 
-def damaged_files(location: Location, files: list[Item]) -> Iterator[tuple[str, CacheFileError]]:
+def damaged_files(location: Location, files: list[Item]) -> Iterator[tuple[str, str]]:
+    """Each name, and what is wrong."""
     for item in files:
         try:
             read_entry(location, item.name)
         except FileNotFoundError:
             continue  # another process has pruned it
         except CacheFileError as error:
-            yield item.name, error
+            yield item.name, cause_of(error)
 
 
 def prune(location: Location, max_bytes: int) -> list[Item]:

@@ -55,6 +55,11 @@ def read_manifest(location: Location, name: str) -> Any:
     return peek(name, data if end <= len(data) else location.read(name, end))
 
 
+def cause_of(error: CacheFileError) -> str:
+    """Without its last sentence, which is advice for a file that the user saved."""
+    return str(error).rpartition(". ")[0] + "."
+
+
 def shared_tokens(one: Tokens, other: Tokens) -> int:
     length = min(len(one), len(other))
     differing = np.flatnonzero(one[:length] != other[:length])
@@ -175,8 +180,9 @@ class Branch:
             self._damaged.add(name)
             with suppress(OSError):
                 self._location.remove([name])
-            cause = str(error).rpartition(". ")[0]
-            warnings.warn(f"A damaged entry of the store {self._location} is computed again. {cause}.", stacklevel=1)
+            warnings.warn(
+                f"A damaged entry of the store {self._location} is computed again. {cause_of(error)}", stacklevel=1
+            )
             raise Lost from error
 
 

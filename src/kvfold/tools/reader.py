@@ -11,6 +11,7 @@ from kvfold.hf.generation import Answer, stream_answer
 from kvfold.hf.inputs import check_context
 from kvfold.hf.plan import context_length, rope_switch, text_config
 from kvfold.hf.prefill import prefill
+from kvfold.hf.prefix_store import PrefixStore
 from kvfold.tools.prompts import Prompts, shared_length
 
 
@@ -24,6 +25,11 @@ class Reader:
     def read(self, cache: Cache, progress: bool = True) -> Cache:
         """Fills an empty cache with the document."""
         return prefill(self.model, torch.tensor([self.prefix], dtype=torch.long), cache, progress=progress)
+
+    def read_stored(self, store: PrefixStore, cache_options: dict[str, Any], progress: bool = True) -> Cache:
+        """A cache of the document, with as much as possible taken from the store."""
+        ids = torch.tensor([[*self.prefix, 0]])  # the store leaves out the last token
+        return store.prefill(self.model, ids, progress=progress, **cache_options)
 
     def room_after(self, prompt: list[int]) -> int | None:
         """How many tokens the model's context leaves for an answer."""

@@ -13,6 +13,7 @@ import typer
 from kvfold.cli import options
 from kvfold.cli.output import note, show
 from kvfold.errors import InvalidInput, KVFoldError
+from kvfold.tools.stores import choose_store
 from kvfold.tools.text import STANDARD_INPUT, read_text
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ def ask(
     adaptive: options.Adaptive = False,
     prune: options.Prune = None,
     latent: options.Latent = None,
+    store: options.Store = None,
+    no_store: options.NoStore = False,
     max_new_tokens: options.MaxNewTokens = 256,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
@@ -48,6 +51,9 @@ def ask(
     files = files or ([] if sys.stdin and sys.stdin.isatty() else [STANDARD_INPUT])
     if any(not question.strip() for question in questions or []):
         raise InvalidInput("A question is empty. Give some text after -q.")
+    if no_store and store is not None:
+        raise InvalidInput("--store and --no-store contradict each other. Give one of them.")
+    choice = None if no_store else choose_store(store)
     document = _read_document(files, encoding)
     keyboard = None if questions else _keyboard(stdin_is_taken=STANDARD_INPUT in files)
 
@@ -57,16 +63,25 @@ def ask(
 
     from kvfold.hf.cache import Cache
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
+    from kvfold.hf.prefix_store import PrefixStore
+    from kvfold.hf.stats import readable_bytes
     from kvfold.tools.reader import Conversation, Reader
 
+    prefixes = PrefixStore(*choice) if choice and document else None
     quieten_transformers()
     tokenizer = load_tokenizer(model)
     reader = Reader(load_model(model, dtype, device), tokenizer, document)
     for question in questions or []:
         reader.room_after(reader.prompts.conversation([question]))
 
-    began = time.perf_counter()
-    cache = reader.read(Cache(reader.model, **setting.cache_options(tokenizer)))
+    began, cache_options = time.perf_counter(), setting.cache_options(tokenizer)
+    cache = Cache(reader.model, **cache_options)
+    if choice and prefixes:
+        limit = "" if choice.max_bytes is None else f", up to {readable_bytes(choice.max_bytes)}"
+        note(f"Keeping what is read in {prefixes}{limit}. --no-store turns that off.")
+        cache = reader.read_stored(prefixes, cache_options)
+    else:
+        reader.read(cache)
     if document:
         seconds = time.perf_counter() - began
         note(f"Read the text in {seconds:.1f} s ({len(reader.prefix) / seconds:,.0f} tokens/s): {cache.stats()}")
