@@ -98,10 +98,10 @@ def test_sizes_beyond_float16(target, size):
 @pytest.mark.parametrize("side", [0, 1], ids=["key", "value"])
 @pytest.mark.parametrize("codec", ["float32", "int4"])
 def test_a_nan_shows_in_its_own_stream_only(target, codec, side):
-    pages, tokens = Pages(target, layout_of(codec, 16), 2, 9), torch.randn(2, 1, 2, 9, 16)
+    pages, tokens = Pages(target, layout_of(codec, 64), 2, 9), torch.randn(2, 1, 2, 9, 64)
     tokens[side, 0, 0, 4] = torch.nan
     pages.append(*tokens)
-    job = job_for(target, torch.randn(1, 2, 1, 16), 16, [pages.span()])
+    job = job_for(target, torch.randn(1, 2, 1, 64), 64, [pages.span()])
     target.backend.attend([job], Softmax(2, False, 0.25))
     assert job.output[0, 0].isnan().all()
     assert job.output[0, 1].isfinite().all()

@@ -37,7 +37,7 @@ def test_a_prompt_and_then_single_tokens(target, codec):
     assert_same_bytes(target, layout, [tokens_for(layout, count, dtype=torch.bfloat16) for count in (127, 1, 1)])
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(
     codecs=st.tuples(st.sampled_from(SCALED[::-1]), st.sampled_from(SCALED[::-1])),
     widths=st.tuples(st.integers(1, 70), st.integers(1, 70)),

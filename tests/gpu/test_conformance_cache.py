@@ -75,3 +75,11 @@ def test_a_call_that_would_reach_outside_its_memory_is_refused(name):
     for write in (Write(x, x), Write(x, x[..., :8]), Write(x, x, counts(59), counts(2))):
         with pytest.raises(kvfold.InvalidInput, match="cannot run"):
             target.backend.append(span.memory, span.table, span.stops, write)
+
+
+def test_clipped_values_are_counted_as_a_plain_number(target):
+    kv = kvfold.PagedKVCache(1, 1, 64, "fp8_e4m3", scales={0: (1.0, 1.0)}, **target.options)
+    x = torch.ones(1, 3, 64, device=target.device)
+    kv.append(0, kv.allocate_sequence(), 500 * x, x)
+    assert type(kv.clipped_values) is int
+    assert kv.clipped_values == 3 * 64

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu_helpers import target_for
+from gpu_helpers import BACKENDS, target_for
 from models import build, prompt
 from oracle import relative_error
 
@@ -41,3 +41,16 @@ def test_evicted_and_pruned_heads(name):
         results.append(next_logits(model, cache, last))
         assert cache.stats().tokens_held < 60
     assert relative_error(*results) < 2e-3
+
+
+def test_a_saved_cache_loads_on_every_other_backend(target, tmp_path):
+    model, (head, last) = tiny("llama", target.device), prompt(57).split(56, 1)
+    cache = kvfold.Cache(model, "int4", backend=target.backend.name)
+    next_logits(model, cache, head)
+    cache.save(tmp_path / "cache.safetensors")
+    expected = next_logits(model, cache, last)
+    for other in (target_for(name) for name in BACKENDS if name != target.backend.name):
+        model = tiny("llama", other.device)
+        loaded = kvfold.Cache.load(tmp_path / "cache.safetensors", model, backend=other.backend.name)
+        assert loaded.stats().backend == other.backend.name
+        assert relative_error(next_logits(model, loaded, last), expected) < 2e-3

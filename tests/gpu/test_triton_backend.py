@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,14 +25,23 @@ def target():
     return target_for("triton")
 
 
-def without_interpreter(*arguments):
+@pytest.fixture(scope="module")
+def compilations():
+    """Each in a process of its own, because one that interprets cannot compile."""
+    target_for("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+    def compile_for(capability):
+        command = sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
-def test_every_kernel_compiles(target, capability):
-    result = without_interpreter(Path(__file__).with_name("compile_kernels.py"), str(capability))
+def test_every_kernel_compiles(compilations, capability):
+    result = compilations[capability]
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
     assert {report["kernel"] for report in reports} == {

@@ -11,9 +11,9 @@ from torch import Tensor
 from kvfold.delta.call import Call
 from kvfold.errors import BackendUnavailable, InvalidInput
 
-_MODULES = {"cpu": "native", "torch": "reference", "webgpu": "webgpu"}
+_MODULES = {"cpu": "native", "torch": "reference", "triton": "triton_kernel", "webgpu": "webgpu"}
 # What "auto" tries first on each type of device.
-_PREFERRED = {"cpu": "cpu"}
+_PREFERRED = {"cpu": "cpu", "cuda": "triton"}
 
 
 class DeltaBackend(Protocol):
