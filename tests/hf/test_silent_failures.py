@@ -78,10 +78,12 @@ def test_things_that_are_no_decoder():
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "phi", "phi3", "olmo2", "granite", "cohere2", "opt", "mixtral", "starcoder2"]
+    "family", ["qwen2", "qwen2_moe", "phi", "phi3", "olmo2", "granite", "cohere2", "opt", "mixtral", "starcoder2"]
 )
 def test_other_models_with_the_same_interface_work(family):
-    stock = build(family, num_key_value_heads=4, ffn_dim=32, word_embed_proj_dim=64)
+    stock = build(
+        family, num_key_value_heads=4, ffn_dim=32, word_embed_proj_dim=64, num_experts=4, moe_intermediate_size=8
+    )
     model = kvfold.attach(copy.deepcopy(stock))
     ids, mask = prompt(30, 2), (torch.arange(30) >= torch.tensor([[0], [11]])).long()
     assert_same(generate(model, ids, kvfold.Cache(model, "exact"), mask), generate(stock, ids, None, mask))

@@ -53,7 +53,9 @@ def _paged_mask(
 ) -> Tensor:
     """A 4-D mask with no elements, which survives slicing and moving. Its shape carries the window."""
     window = local_size or 0
-    is_plain = options.get("allow_is_causal_skip", True) and (window or mask_function is causal_mask_function)
+    is_plain = options.get("allow_is_causal_skip", True) and (
+        local_size is not None or mask_function is causal_mask_function
+    )
     if not is_plain:
         window = options["kv_length"].window
         _require_causal(batch_size, q_length, window, mask_function, device, options)
