@@ -16,6 +16,7 @@ from kvfold.hf.forward import Handle
 
 _CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
 _WAY_OUT = "merge adapters into it and keep it unquantised and in memory."
+_FEW_TOKENS = 16
 
 _warned: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -40,7 +41,7 @@ def attend_latent(handle: Handle, query: Tensor, latent: Tensor, rotary_key: Ten
     if can_absorb:
         weight = module.kv_b_proj.weight.view(query.shape[1], -1, latent.shape[3])
         if is_observed or not past.is_empty:
-            absorbed = _per_head(query[..., :plain_width], weight[:, :plain_width])
+            absorbed = _into_latents(query[..., :plain_width], weight)
             absorbed = torch.cat([absorbed, query[..., plain_width:]], -1)
 
     if past.is_empty:
@@ -49,7 +50,7 @@ def attend_latent(handle: Handle, query: Tensor, latent: Tensor, rotary_key: Ten
         output = forward.attend(past, query, keys, values, expanded)
     elif can_absorb:
         mixed = forward.attend(past, absorbed, rotary_key, latent, in_latents)
-        output = _per_head(mixed.transpose(1, 2), weight[:, plain_width:].mT).transpose(1, 2)
+        output = _out_of_latents(mixed.transpose(1, 2), weight, plain_width).transpose(1, 2)
     else:
         _warn_once(getattr(module, "config", module))
         output = _attend_expanded(handle, past, query, latent, rotary_key, expanded)
@@ -62,6 +63,24 @@ def _warn_once(config: Any) -> None:
     if id(config) not in _warned:
         warnings.warn(f"{_CANNOT_ABSORB}, so each step expands the history. For full speed, {_WAY_OUT}", stacklevel=1)
         _warned[id(config)] = config
+
+
+def _into_latents(queries: Tensor, weight: Tensor) -> Tensor:
+    """`weight` is [heads, key and then value channels, latent]."""
+    if _prefers_whole(queries):
+        return _per_head(nn.functional.pad(queries, (0, weight.shape[1] - queries.shape[3])), weight)
+    return _per_head(queries, weight[:, : queries.shape[3]])
+
+
+def _out_of_latents(mixed: Tensor, weight: Tensor, key_width: int) -> Tensor:
+    if _prefers_whole(mixed):
+        return _per_head(mixed, weight.mT)[..., key_width:]
+    return _per_head(mixed, weight[:, key_width:].mT)
+
+
+def _prefers_whole(x: Tensor) -> bool:
+    """On a CPU, a 16-bit product first copies a sliced weight. For few tokens that costs more than the other half."""
+    return x.is_cpu and x.itemsize == 2 and len(x) * x.shape[2] <= _FEW_TOKENS
 
 
 def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
