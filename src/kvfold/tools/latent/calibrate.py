@@ -1,7 +1,6 @@
 """Fits a model's latent projections on text, and saves them."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.plan import context_length, text_config
 from kvfold.hf.scales import is_latent
 from kvfold.storage.projections import FILE_NAME, serialise_projections
+from kvfold.storage.whole_file import write_whole
 from kvfold.tools.corpus import Corpus
 from kvfold.tools.latent.fit import fit_projections
 from kvfold.tools.latent.moments import measure_moments
@@ -53,7 +53,7 @@ def calibrate_latents(
     report(f"Fitting latents on {len(samples):,} samples, {tokens:,} tokens, from {corpus.source}.")
     projections = fit_projections(measure_moments(model, samples, progress=True), ratio)
     _check_destination(path, overwrite)
-    _write_whole(path, serialise_projections(projections))
+    write_whole(path, serialise_projections(projections))
     ranks = {layer: (fitted.key_rank, fitted.value_down.shape[2]) for layer, fitted in projections.items()}
     return LatentFit(str(path), ranks, corpus.source, len(samples), tokens)
 
@@ -64,16 +64,3 @@ def _check_destination(path: Path, overwrite: bool) -> None:
         raise InvalidInput(f"Cannot make the file {path}. Choose an --output-dir that is a folder you can write to.")
     if os.path.lexists(path) and not overwrite:
         raise InvalidInput(f"{path} exists. Choose another folder, or pass --overwrite.")
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
-            with open(draft := Path(scratch, path.name), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except OSError as error:
-        raise InvalidInput(f"Cannot write {path}: {error.strerror}. Free some space, or choose another.") from error

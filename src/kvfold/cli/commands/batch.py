@@ -1,0 +1,81 @@
+"""`kvfold batch`: a file of questions about documents."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+
+from kvfold.cli import options
+from kvfold.cli.output import note, show
+from kvfold.errors import InvalidInput
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(batch)
+
+
+def batch(
+    file: Annotated[str, typer.Argument(metavar="JOBS", help="JSON Lines or CSV, with a document and a question.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="The JSON Lines file to write, or to resume.")],
+    model: options.Model = options.DEFAULT_MODEL,
+    format: options.Format = "int8",
+    evict: options.Evict = None,
+    compression_ratio: options.CompressionRatio = None,
+    budget: options.Budget = None,
+    adaptive: options.Adaptive = False,
+    prune: options.Prune = None,
+    latent: options.Latent = None,
+    store: options.Store = None,
+    no_store: options.NoStore = False,
+    max_new_tokens: options.MaxNewTokens = 256,
+    batch_size: Annotated[int, typer.Option("--batch-size", min=1, help="Questions that decode together.")] = 16,
+    ray: Annotated[str | None, typer.Option("--ray", metavar="ADDRESS", help="A Ray cluster to run on.")] = None,
+    workers: Annotated[
+        int | None, typer.Option("--workers", min=1, help="On Ray.", show_default="one for each GPU, or each node")
+    ] = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    encoding: options.Encoding = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer many questions about many documents. Run it again to resume."""
+    from kvfold.tools.batch.jobs import read_jobs
+    from kvfold.tools.batch.results import open_results
+    from kvfold.tools.setting import Setting
+    from kvfold.tools.stores import choose_store
+
+    if no_store and store is not None:
+        raise InvalidInput("--store and --no-store contradict each other. Give one of them.")
+    if workers is not None and ray is None:
+        raise InvalidInput("--workers needs --ray. Without it, one process uses all the cores.")
+    model, latent = _from_anywhere(model), latent and _from_anywhere(latent)
+    setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
+    choice = None if no_store else choose_store(store)
+    if choice and "://" not in choice.location:
+        choice = choice._replace(location=os.path.abspath(os.path.expanduser(choice.location)))
+    jobs = read_jobs(file, encoding, [model, str(setting), dtype, max_new_tokens])
+    with open_results(output, jobs) as results:
+        from kvfold.hf.prefix_store import PrefixStore
+        from kvfold.tools.batch.run import run_jobs
+        from kvfold.tools.batch.worker import Recipe
+
+        if resumed := len(results.outcomes):
+            note(f"Resuming: {resumed:,} of {len(jobs):,} rows have their answers.")
+        if choice:
+            note(f"Keeping what is read in {PrefixStore(*choice)}. --no-store turns that off.")
+        recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice)
+        run_jobs(jobs, results, recipe, batch_size, ray, workers, note)
+    errors = [(job.row, error) for job in jobs if (error := results.outcomes[job.key].get("error"))]
+    note(f"Wrote {output}: {len(jobs) - len(errors):,} answered, {len(errors):,} failed.")
+    if errors:
+        note(f"The first to fail is row {errors[0][0]:,}. {errors[0][1]}")
+    if as_json:
+        counts = {"rows": len(jobs), "answered": len(jobs) - len(errors), "failed": len(errors), "resumed": resumed}
+        show(json.dumps(counts) + "\n")
+
+
+def _from_anywhere(name: str) -> str:
+    """Workers, and a resumed job, may run in another folder. A name on the Hub stays as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name

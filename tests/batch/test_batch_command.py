@@ -1,0 +1,188 @@
+import csv
+import json
+import sys
+
+import pytest
+import transformers as hf
+from models import save_chat_model
+
+from kvfold.tools.batch import questions, worker
+from kvfold.tools.batch.jobs import read_jobs
+from kvfold.tools.batch.results import open_results
+
+HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
+QUESTIONS = ["When?", "How often do the boats leave?", "Why?", "Who?"]
+ROWS = [{"document": text, "question": question} for question in QUESTIONS for text in (HARBOUR, MILL)]
+
+
+def write_jobs(path, rows):
+    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return path
+
+
+def read_results(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def stock_answers(folder, rows):
+    tokenizer, model = hf.AutoTokenizer.from_pretrained(folder), hf.AutoModelForCausalLM.from_pretrained(folder)
+    for row in rows:
+        messages = [{"role": "user", "content": f"{row['document'].strip()}\n\n{row['question']}"}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
+        yield tokenizer.decode(ids, skip_special_tokens=True).strip(), len(ids)
+
+
+@pytest.fixture
+def batch(cli, chat_model, tmp_path):
+    def run(rows, *options, output=tmp_path / "out.jsonl"):
+        jobs = write_jobs(tmp_path / "jobs.jsonl", rows) if isinstance(rows, list) else rows
+        store = () if "--no-store" in options else ("--store", tmp_path / "store")
+        usual = "--model", chat_model, "--format", "exact", "--max-new-tokens", 6, *store
+        code, out, err = cli("batch", jobs, "--output", output, *usual, *options)
+        return code, read_results(output) if code == 0 else None, out + err
+
+    return run
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The number of rows in each call of generate()."""
+    sizes, generate = [], questions.generate_together
+    monkeypatch.setattr(questions, "generate_together", lambda *args: sizes.append(len(args[1])) or generate(*args))
+    return sizes
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "qwen3_5_text"])
+def test_each_row_gets_the_answer_that_the_stock_model_gives_it_alone(batch, batches, tmp_path, family, monkeypatch):
+    folder = save_chat_model(tmp_path / "model", family)
+    # Answers that end at different steps, and a penalty that would notice padding.
+    hf.GenerationConfig(eos_token_id=list(range(0, 257, 7)), pad_token_id=1, repetition_penalty=1.5).save_pretrained(
+        folder
+    )
+    reads, read = [], worker.Worker._read
+    monkeypatch.setattr(worker.Worker, "_read", lambda self, text: reads.append(text) or read(self, text))
+    code, results, _ = batch(ROWS, "--model", folder)
+    assert code == 0
+    assert [(result["answer"], result["new_tokens"]) for result in results] == list(stock_answers(folder, ROWS))
+    assert family != "llama" or len({result["new_tokens"] for result in results}) > 1
+    assert [result["row"] for result in results] == list(range(1, 9))
+    assert reads == [HARBOUR.strip(), MILL]
+    assert batches == ([2, 1, 1] * 2 if family == "qwen3_5_text" else [4, 4])
+
+
+@pytest.mark.parametrize("options", [("--format", "int8"), ("--evict", "keydiff", "--compression-ratio", 0.5)])
+def test_an_answer_does_not_depend_on_its_batch(batch, tmp_path, options):
+    rows = [{"text": HARBOUR * 3, "question": question} for question in (*QUESTIONS, "And then? " * 30)]
+    together, alone = (batch(rows, *options, "--batch-size", n, output=tmp_path / str(n))[1] for n in (8, 1))
+    assert together == alone
+    assert all("answer" in result for result in alone)
+
+
+def test_bad_rows_are_recorded_and_tried_again(batch, batches, tmp_path):
+    rows = {
+        "not valid JSON": '{"document": "a", "question": ',
+        "question is missing": {"document": MILL, "question": " "},
+        "exactly one of": {"question": "Why?"},
+        "not text": {"document": ["a"], "question": "Why?"},
+        "No such file": {"document": "later.txt", "question": "Why?", "id": "x7"},
+        "context is 2,048": {"text": "x" * 3000, "question": "Why?"},
+        "Shorten it": {"text": MILL, "question": "y" * 3000},
+    }
+    code, results, printed = batch([*rows.values(), ROWS[1]], "--json")
+    assert code == 0
+    assert all(message in result["error"] for message, result in zip(rows, results, strict=False))
+    assert json.loads(printed.splitlines()[0]) == {"rows": 8, "answered": 1, "failed": 7, "resumed": 0}
+    (tmp_path / "later.txt").write_text(MILL)
+    _, again, _ = batch([*rows.values(), ROWS[1]])
+    assert (len(again), again[4]["id"], again[7], batches) == (8, "x7", results[7], [1, 1])
+    assert "answer" in again[4]
+
+
+@pytest.mark.parametrize("cut", [0, 1, 30])
+def test_an_interrupted_job_resumes_with_nothing_lost_or_repeated(batch, batches, tmp_path, monkeypatch, cut):
+    rows, answer = ROWS + ROWS[:1], worker.Worker.answer
+    expected = batch(rows, "--no-store", output=tmp_path / "whole.jsonl")[1]
+    batches.clear()
+
+    def interrupted(*args):
+        if len(batches) == 2:
+            raise KeyboardInterrupt
+        return answer(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.Worker, "answer", interrupted)
+        assert batch(rows, "--batch-size", 2)[0] == 130
+    written = (tmp_path / "out.jsonl").read_bytes()
+    (tmp_path / "out.jsonl").write_bytes(written[: len(written) - cut])  # as when a process is killed in mid-line
+    _, results, printed = batch(rows)
+    assert results == expected
+    assert f"Resuming: {3 if cut > 1 else 4} of 9" in printed
+    assert sum(batches) == 9 + (cut > 1)
+    assert (batch(rows)[1], sum(batches)) == (expected, 9 + (cut > 1))
+
+
+def test_rows_can_be_added_but_answers_to_another_job_are_never_mixed_in(batch, batches, tmp_path):
+    first = batch(ROWS[:1])[1]
+    assert batch([ROWS[1], ROWS[0]])[1][1] == first[0] | {"row": 2}
+    before = (tmp_path / "out.jsonl").read_bytes()
+    for rows, options in ((ROWS[1:], ()), (ROWS, ("--format", "int4")), (ROWS, ("--max-new-tokens", 3))):
+        code, _, printed = batch(rows, *options)
+        assert (code, "other questions, documents or settings" in printed) == (1, True)
+    assert ((tmp_path / "out.jsonl").read_bytes(), batches) == (before, [1, 1])
+
+
+def test_a_second_job_takes_its_documents_from_the_store(batch, tmp_path, monkeypatch):
+    first = batch(ROWS[:1])[1]
+    monkeypatch.setattr("kvfold.hf.prefix_store.prefill", None)
+    assert batch(ROWS[:1], output=tmp_path / "again.jsonl")[1] == first
+
+
+def test_other_files_are_never_overwritten(batch, tmp_path):
+    (tmp_path / "notes").write_text("Mine")
+    for output in (tmp_path / "notes", tmp_path / "jobs.jsonl", tmp_path, tmp_path / "notes/out", "-"):
+        code, _, printed = batch(ROWS, output=output)
+        assert (code, printed[:7], printed.count("\n")) == (1, "error: ", 1)
+    assert ((tmp_path / "notes").read_text(), read_results(tmp_path / "jobs.jsonl")) == ("Mine", ROWS)
+
+
+def test_two_jobs_cannot_write_one_file(batch, tmp_path):
+    with open_results(tmp_path / "out.jsonl", []):
+        assert "Another kvfold batch" in batch(ROWS)[2]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([{"prompt": "a", "text": "b"}], (), "it has 'prompt', 'text'"),
+        (ROWS, ("--workers", 2), "needs --ray"),
+        (ROWS, ("--ray", "local"), "running cluster"),
+        (ROWS, ("--ray", "auto"), 'pip install ".[ray]"'),
+        (ROWS, ("--latent", "nowhere"), "Cannot read latent"),
+        (ROWS, ("--model", "./nowhere"), "not a folder"),
+    ],
+)
+def test_a_fault_of_the_whole_job_stops_it(batch, rows, options, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    code, _, printed = batch(rows, *options)
+    assert (code, message in printed) == (1, True)
+
+
+@pytest.mark.parametrize(("encoding", "separator"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")])
+def test_tables_files_and_inline_text_give_the_same_jobs(tmp_path, encoding, separator):
+    text = 'Le café, dit "Chez Léa";\nest fermé.'
+    (tmp_path / "my notes.txt").write_text(text, encoding=encoding, newline="\r\n")
+    expected = read_jobs(write_jobs(tmp_path / "jobs.jsonl", [{"text": text, "question": "Où?"}] * 3))
+    table = [
+        ["Document", "File", " Question"],
+        [text, "", "Où?"],
+        [],
+        ["my notes.txt", "", "Où?"],
+        ["", "my notes.txt", "Où?"],
+    ]
+    with open(tmp_path / "jobs.csv", "w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(table)
+    jobs = read_jobs(tmp_path / "jobs.csv")
+    assert [job.key for job in jobs] == [job.key for job in expected]
+    assert ({job.document.read() for job in jobs}, len({job.key for job in jobs})) == ({text}, 3)
