@@ -5,7 +5,8 @@ import inspect
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -45,6 +46,24 @@ def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int, repeats: int
                 if round:
                     times[name].append(time.perf_counter() - began)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+@contextmanager
+def watching(owner: type, name: str, record: Any) -> Iterator[None]:
+    """Calls `record(self, seconds)` after each call of a method."""
+    original = getattr(owner, name)
+
+    def watched(self: Any, *args: Any) -> Any:
+        began = time.perf_counter()
+        result = original(self, *args)
+        record(self, time.perf_counter() - began)
+        return result
+
+    setattr(owner, name, watched)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def table(header: list[str], rows: list[list[str]]) -> None:

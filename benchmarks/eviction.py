@@ -1,12 +1,10 @@
 """What eviction costs and saves in a prefill of 8,000 tokens, on SmolLM2 in bfloat16; and how it scales."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from common import in_turns, load, start, table, texts, token_ids
+from common import in_turns, load, start, table, texts, token_ids, watching
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import kvfold
@@ -14,24 +12,6 @@ from kvfold.hf.forward import ForwardPass
 from kvfold.pages import Allocator
 
 TOKENS, BUDGET, CHUNK = 8000, 1024, 512
-
-
-@contextmanager
-def watching(owner: type, name: str, record: Any) -> Iterator[None]:
-    """Calls `record(self, seconds)` after each call of a method."""
-    original = getattr(owner, name)
-
-    def watched(self: Any, *args: Any) -> Any:
-        began = time.perf_counter()
-        result = original(self, *args)
-        record(self, time.perf_counter() - began)
-        return result
-
-    setattr(owner, name, watched)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def budgeted(model: Any, ids: torch.Tensor) -> int:

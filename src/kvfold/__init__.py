@@ -3,16 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvfold.errors import BackendUnavailable, InvalidInput, KVFoldError, OutOfPages, UnsupportedModel
+from kvfold.errors import BackendUnavailable, CacheFileError, InvalidInput, KVFoldError, OutOfPages, UnsupportedModel
 
 if TYPE_CHECKING:
     from kvfold.cache.dense import attention
+    from kvfold.cache.latent import CompressedKVCache, MultiHeadLatentAttention
     from kvfold.cache.paged import PagedKVCache
     from kvfold.delta.rule import gated_delta_rule
     from kvfold.delta.webgpu_state import WebGPUState
     from kvfold.hf.attach import attach, detach
     from kvfold.hf.cache import Cache
     from kvfold.hf.prefill import prefill
+    from kvfold.hf.prefix_store import PrefixStore
     from kvfold.hf.stats import CacheStats
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
     from kvfold.storage.scales import read_fp8_scales
@@ -20,23 +22,22 @@ if TYPE_CHECKING:
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
+    "Cache": "hf.cache",
+    "CacheStats": "hf.stats",
+    "CompressedKVCache": "cache.latent",
     "H2O": "policies",
     "HeldTokens": "policies",
     "KVzip": "policies",
     "KeyDiff": "policies",
+    "MultiHeadLatentAttention": "cache.latent",
+    "PagedKVCache": "cache.paged",
     "Policy": "policies",
+    "PrefixStore": "hf.prefix_store",
     "PyramidKV": "policies",
     "SnapKV": "policies",
     "StreamingLLM": "policies",
     "ThinK": "policies",
     "WebGPUState": "delta.webgpu_state",
-    "Cache": "hf.cache",
-    "CacheStats": "hf.stats",
-    "CacheFileError": "errors",
-    "CompressedKVCache": "cache.latent",
-    "MultiHeadLatentAttention": "cache.latent",
-    "PagedKVCache": "cache.paged",
-    "PrefixStore": "hf.prefix_store",
     "attach": "hf.attach",
     "attention": "cache.dense",
     "calibrate": "tools.calibrate",
@@ -50,15 +51,19 @@ __all__ = [
     "H2O",
     "BackendUnavailable",
     "Cache",
+    "CacheFileError",
     "CacheStats",
+    "CompressedKVCache",
     "HeldTokens",
     "InvalidInput",
     "KVFoldError",
     "KVzip",
     "KeyDiff",
+    "MultiHeadLatentAttention",
     "OutOfPages",
     "PagedKVCache",
     "Policy",
+    "PrefixStore",
     "PyramidKV",
     "SnapKV",
     "StreamingLLM",

@@ -1,0 +1,117 @@
+"""A decoding step of SmolLM2 at 8,000 tokens against llama.cpp with the same bfloat16 weights, and where ours goes.
+
+Needs `pip install llama-cpp-python==0.3.38 gguf`.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import torch
+from common import load, start, table, texts, token_ids, watching
+from generation import STEPS, step_times
+from llama_cpp_peer import GGML_TYPES
+
+import kvfold
+from kvfold.backends.native import NativeBackend
+from kvfold.hf.forward import ForwardPass
+
+# The cache's type, and whether flash attention is on; quantised values need it.
+PEER_SETTINGS = [("f16", False), ("f16", True), ("q8_0", True)]
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent channels
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        name = names.get_name(name, try_suffixes=(".weight",))
+        if weight.ndim == 1:
+            writer.add_tensor(name, weight.float().numpy())
+        else:
+            writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def peer_steps(peer: Any, token: int) -> list[float]:
+    times = []
+    for _ in range(STEPS):
+        began = time.perf_counter()
+        peer.eval([token])
+        times.append(time.perf_counter() - began)
+    peer.n_tokens -= STEPS
+    return times[1:]
+
+
+def breakdown(model: Any, cache: Any, ids: torch.Tensor) -> None:
+    spent: Counter[str] = Counter()
+    with (
+        watching(torch.nn.Linear, "forward", lambda _, seconds: spent.update({"Linear layers": seconds})),
+        watching(NativeBackend, "attend", lambda _, seconds: spent.update({"Attention": seconds})),
+        watching(ForwardPass, "result", lambda _, seconds: spent.update({"Appending": seconds})),
+    ):
+        began = time.perf_counter()
+        for _ in range(4):
+            step_times(model, cache.fork(), ids)
+        spent["Norms, RoPE, Python and generate()"] = time.perf_counter() - began - spent.total()
+    table(
+        ["Part of an int8 step", "ms"],
+        [[name, f"{total / 4 / STEPS * 1e3:.1f}"] for name, total in spent.most_common()],
+    )
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokens", type=int, default=8000)
+
+
+def main() -> None:
+    options = start(__doc__, arguments)
+    model, ids = load(torch.bfloat16), token_ids(texts()["manual"], options.tokens + 1)
+    contenders, caches = {}, {}
+    for format, tokens in (("int8", 64), ("int8", options.tokens), ("int4", options.tokens)):
+        cache = caches[format] = kvfold.prefill(model, ids[:, :tokens], kvfold.Cache(model, format), progress=False)
+        contenders[f"kvfold {format}, {tokens:,} tokens"] = lambda cache=cache, tokens=tokens: step_times(
+            model, cache.fork(), ids[:, : tokens + 1]
+        )
+    expected = model(ids[:, -1:], cache=caches["int8"].fork()).logits[0, -1].float()
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(model, path := Path(folder) / "model.gguf")
+        for kind, flash in PEER_SETTINGS:
+            threads = dict.fromkeys(["n_threads", "n_threads_batch"], options.threads)
+            types = dict.fromkeys(["type_k", "type_v"], GGML_TYPES[kind])
+            peer = llama_cpp.Llama(str(path), n_ctx=8192, flash_attn=flash, verbose=False, **threads, **types)
+            peer.eval(ids[0].tolist())
+            logits = torch.tensor(llama_cpp.llama_get_logits(peer.ctx)[: len(expected)])
+            assert torch.corrcoef(torch.stack([logits, expected]))[0, 1] > 0.99, "the peer runs another model"
+            name = f"llama.cpp {kind}{', flash attention' * flash}, {options.tokens:,} tokens"
+            contenders[name] = lambda peer=peer: peer_steps(peer, int(ids[0, -1]))
+        samples: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(10):
+            for name, run in contenders.items():
+                samples[name] += run()
+    table(["Decoding step", "ms"], [[name, f"{statistics.median(times) * 1e3:.1f}"] for name, times in samples.items()])
+    breakdown(model, caches["int8"], ids)
+
+
+if __name__ == "__main__":
+    main()
