@@ -182,6 +182,8 @@ def test_other_models_miss(folder):
     caches.append(store.prefill(model, ids))
     weight.data = weight.data.flip(0)
     caches.append(store.prefill(model, ids))
+    model.model.rotary_emb.inv_freq /= 2
+    caches.append(store.prefill(model, ids))
     with torch.autocast("cpu"):
         caches.append(store.prefill(model, ids))
     caches.append(store.prefill(model.bfloat16(), ids))

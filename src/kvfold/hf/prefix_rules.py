@@ -1,7 +1,9 @@
 """Which caches may stand in for each other, and where each kind can be cut."""
 
+from collections.abc import Iterator
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
@@ -18,15 +20,12 @@ def store_key(model: nn.Module, settings: Settings, length: int) -> str:
     """Everything but the tokens that the cache of `length` tokens depends on."""
     outer, switch, contents = pretrained_modules(model)[0], rope_switch(text_config(model)), Contents()
     add_settings(contents, settings)
-    # Some kinds of RoPE rewrite their frequencies as they run, and keep the first ones under another name.
-    buffers = dict(outer.named_buffers())
-    steady = [x for name, x in buffers.items() if f"{name.removesuffix('inv_freq')}original_inv_freq" not in buffers]
     device = outer.device.type
     return digest_json(
         [
             describe_model(outer),
             outer.config.model_type,
-            digest_tensors([*steady, *contents.tensors.values()]),
+            digest_tensors([*_steady_buffers(outer), *contents.tensors.values()]),
             contents.manifest,
             str(outer.dtype),
             torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device)),
@@ -34,6 +33,15 @@ def store_key(model: nn.Module, settings: Settings, length: int) -> str:
             switch is not None and length > switch,
         ]
     )
+
+
+def _steady_buffers(model: nn.Module) -> Iterator[Tensor]:
+    """Two kinds of RoPE rewrite their frequencies as they run, and keep the first ones under another name."""
+    for module in model.modules():
+        moves = any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not (moves and "original" not in name):
+                yield buffer
 
 
 def paged_layers(settings: Settings) -> list[int]:

@@ -70,17 +70,19 @@ def _state_at_end(branch: Branch) -> int:
 def _load_pages(branch: Branch, model: nn.Module, settings: Settings, length: int) -> dict[int, History]:
     layers, devices = paged_layers(settings), layer_devices(model)
     histories: dict[int, History] = {}
-    for step in branch.steps if layers else ():
-        if step.start < length:
-            with branch.block(step) as contents:
-                for layer in layers:
-                    description = contents.manifest["layers"][str(layer)]
-                    if layer not in histories:
-                        empty = settings.empty_history(layer, read_geometry(description, devices[layer]), 1)
-                        histories[layer] = blank_history(empty, length)
-                    if step.stop >= length:
-                        histories[layer] = histories[layer]._replace(clipped=read_clipped(description))
-                copy_block(contents, histories, step.start, min(step.stop, length))
+
+    def take(contents: Contents, start: int, stop: int) -> None:
+        for layer in layers:
+            description = contents.manifest["layers"][str(layer)]
+            if not start:
+                empty = settings.empty_history(layer, read_geometry(description, devices[layer]), 1)
+                histories[layer] = blank_history(contents, layer, empty, length)
+            if stop == length:
+                histories[layer] = histories[layer]._replace(clipped=read_clipped(description))
+        copy_block(contents, histories, start, stop)
+
+    if layers:
+        branch.read_blocks(length, take)
     return histories
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kvfold.cache.history import History
 from kvfold.cache.segment import Segment
-from kvfold.storage.container import Contents
+from kvfold.storage.container import Contents, require
 from kvfold.storage.histories import blank_segment, clean_pages, describe_history, page_fill
 
 # A multiple of the page size. Smaller blocks take more requests; larger ones more reading for a short match.
@@ -30,8 +31,10 @@ def make_block(histories: Mapping[int, History], start: int, length: int) -> tup
     return contents, stop
 
 
-def blank_history(empty: History, length: int) -> History:
+def blank_history(first_block: Contents, layer: int, empty: History, length: int) -> History:
     """With room for `length` tokens, which blocks then fill."""
+    for part, segment, *_ in _parts(empty, 0, 1):  # before anything of the declared size is allocated
+        _pages(first_block, layer, part, segment, 1)
     spec, leading = empty.spec, np.full_like(empty.held, min(length, empty.spec.lead_tokens))
     lead, body = blank_segment(spec.precise, leading), blank_segment(spec.body, length - leading)
     return empty._replace(lead=lead, body=body, tokens=np.array([length]), fewest=length)
@@ -42,10 +45,15 @@ def copy_block(contents: Contents, histories: Mapping[int, History], start: int,
     for layer, history in histories.items():
         for part, segment, columns, _ in _parts(history, start, stop):
             ids, memory = segment.table.ids[:, columns], segment.pool.memory
-            pages = contents.view(f"layers.{layer}.{part}", torch.uint8, len(ids), None, memory.layout.page_bytes)
-            if pages.shape[1] < ids.shape[1]:
-                raise ValueError("it has too few pages")
-            memory.write(ids.ravel(), pages[:, : ids.shape[1]].flatten(0, 1).to(memory.device))
+            memory.write(ids.ravel(), _pages(contents, layer, part, segment, ids.shape[1]).to(memory.device))
+
+
+def _pages(contents: Contents, layer: int, part: str, segment: Segment, count: int) -> Tensor:
+    """The first `count` of each head."""
+    shape = len(segment.lengths), None, segment.pool.allocator.page_bytes
+    pages = contents.view(f"layers.{layer}.{part}", torch.uint8, *shape)
+    require(pages.shape[1] >= count, "it has too few pages")
+    return pages[:, :count].flatten(0, 1)
 
 
 def _parts(history: History, start: int, stop: int) -> Iterator[tuple[str, Segment, slice, int]]:

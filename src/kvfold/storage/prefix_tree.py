@@ -7,8 +7,11 @@ what is valid at one length only, and lies in a folder named after the block in 
 
 import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +27,7 @@ Tokens = NDArray[np.int64]
 NAME = re.compile(r"[0-9a-f]{32}-(?P<start>\d+)(\.block|/[0-9a-f]{32}-(?P<length>\d+)\.state)")
 _KIND = "prefix"
 _FIRST_READ = 16 << 10
+_READ_AHEAD = 2
 
 
 class Step(NamedTuple):
@@ -107,13 +111,20 @@ class Branch:
         self._used_states.add(name)
         return True
 
-    @contextmanager
-    def block(self, step: Step) -> Iterator[Contents]:
-        with self._reading(step.name):
-            contents = read_entry(self._location, step.name)
-            if self._match(step, contents.manifest) < step.stop:
-                raise Lost  # it was dropped and written again, for another prompt
-            yield contents
+    def read_blocks(self, length: int, take: Callable[[Contents, int, int], None]) -> None:
+        """Calls `take(contents, start, stop)` for each block of the first `length` tokens, in order."""
+        steps = [step for step in self.steps if step.start < length]
+        # The next blocks are fetched and checked while this one is copied.
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
+            reads = (pool.submit(read_entry, self._location, step.name) for step in steps)
+            started = deque(islice(reads, _READ_AHEAD))
+            for step in steps:
+                with self._reading(step.name):
+                    contents = started.popleft().result()
+                    started.extend(islice(reads, 1))
+                    if self._match(step, contents.manifest) < step.stop:
+                        raise Lost  # it was dropped and written again, for another prompt
+                    take(contents, step.start, min(step.stop, length))
 
     @contextmanager
     def state(self, length: int) -> Iterator[Contents]:
