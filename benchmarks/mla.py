@@ -44,7 +44,7 @@ def measure(dtype: torch.dtype, tokens: int) -> list[list[str]]:
         model(ids, cache=cache)
         steps[format] = lambda cache=cache: model(ids[:, :1], cache=cache)
     sizes = {"transformers": stock_bytes} | {format: cache.nbytes for format, cache in caches.items()}
-    seconds = in_turns(steps, rounds=3, repeats=5)
+    seconds = in_turns(steps, rounds=3, repeats=3)
     for name, taken in seconds.items():
         ratios = seconds["transformers"] / taken, stock_bytes / sizes[name]
         rows.append([str(dtype), name, f"{1e3 * taken:.2f}", *(f"{ratio:.2f}" for ratio in ratios)])

@@ -2,6 +2,7 @@ import importlib.util
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -49,6 +50,16 @@ def test_a_job_survives_the_death_of_one_of_two_workers(cli, chat_model, tmp_pat
     assert any(path.is_file() for path in (tmp_path / "store").rglob("*"))
     assert cli("batch", *options, "--no-store", "--output", tmp_path / "here.jsonl")[0] == 0
     assert (tmp_path / "ray.jsonl").read_text() == (tmp_path / "here.jsonl").read_text()
+
+
+def test_an_address_where_nothing_listens_fails_at_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace())
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(BackendUnavailable, match="No Ray cluster answers"):
+            cluster._connect(f"127.0.0.1:{silent.getsockname()[1]}")
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
 
 def scheduled(documents, dies, store=None):

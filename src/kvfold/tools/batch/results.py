@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kvfold.errors import InvalidInput
-from kvfold.storage.whole_file import write_whole
+from kvfold.storage.files import write_file
 from kvfold.tools.batch.jobs import Job
 
 Outcome = dict[str, Any]  # an answer and its count of tokens, or an error
@@ -45,7 +45,7 @@ class Results:
 
     def rewrite(self) -> None:
         lines = (_line(job, self.outcomes[job.key]) for job in self._jobs if job.key in self.outcomes)
-        write_whole(self._path, b"".join(lines))
+        write_file(self._path, map(memoryview, lines))
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from kvfold.errors import InvalidInput
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.plan import context_length, text_config
 from kvfold.hf.scales import is_latent
+from kvfold.storage.files import write_file
 from kvfold.storage.projections import FILE_NAME, serialise_projections
-from kvfold.storage.whole_file import write_whole
 from kvfold.tools.corpus import Corpus
 from kvfold.tools.latent.fit import fit_projections
 from kvfold.tools.latent.moments import measure_moments
@@ -52,8 +52,11 @@ def calibrate_latents(
     fit_projections(measure_moments(model, [samples[0][:2]]), ratio)  # a ratio out of reach fails now, not at the end
     report(f"Fitting latents on {len(samples):,} samples, {tokens:,} tokens, from {corpus.source}.")
     projections = fit_projections(measure_moments(model, samples, progress=True), ratio)
-    _check_destination(path, overwrite)
-    write_whole(path, serialise_projections(projections))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, [memoryview(serialise_projections(projections))], replace=overwrite)
+    except OSError as error:
+        raise InvalidInput(f"Cannot write {path}: {error.strerror}. Choose another --output-dir.") from error
     ranks = {layer: (fitted.key_rank, fitted.value_down.shape[2]) for layer, fitted in projections.items()}
     return LatentFit(str(path), ranks, corpus.source, len(samples), tokens)
 
