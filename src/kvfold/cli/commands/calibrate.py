@@ -10,6 +10,7 @@ import typer
 
 from kvfold.cli import corpus_options, options
 from kvfold.cli.output import note, show
+from kvfold.errors import InvalidInput
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -30,6 +31,10 @@ def calibrate(
     per_head: Annotated[
         bool, typer.Option("--per-head", help="A scale for each KV head (compressed-tensors).")
     ] = False,
+    latent_ratio: Annotated[
+        float | None,
+        typer.Option("--latent-ratio", help="Fit latents that remove this fraction of channels, in place of scales."),
+    ] = None,
     calib_size: Annotated[int, typer.Option("--calib-size", "--calib_size", min=1, help="The most samples.")] = 512,
     sample_tokens: Annotated[int, typer.Option("--sample-tokens", min=1, help="The longest sample.")] = 512,
     batch_size: Annotated[int, typer.Option("--batch-size", "--batch_size", min=1, help="Samples at a time.")] = 1,
@@ -40,14 +45,29 @@ def calibrate(
     split: Annotated[str, typer.Option("--split", help="The data set's split.")] = "train",
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in the output folder.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure FP8 KV scales on text, and save a copy of the model with them."""
+    """Measure FP8 KV scales on text, and save a copy of the model with them. Or fit latent projections."""
     from kvfold.hf.loading import quieten_transformers
     from kvfold.tools.calibrate import calibrate as run
 
     quieten_transformers()
+    dtype = _SHORT_DTYPES.get(dtype, dtype)
+    if latent_ratio is not None:
+        from kvfold.tools.calibrate import _corpus
+        from kvfold.tools.latent.calibrate import calibrate_latents
+
+        if scheme != "kv_scale" or per_head or batch_size != 1:
+            raise InvalidInput("--scheme, --per-head and --batch-size are for FP8 scales. Leave them out for latents.")
+        corpus = _corpus(files or (), field, encoding, dataset, dataset_config, split, calib_size)
+        with _unwinding_on_termination():
+            fit = calibrate_latents(
+                model, output_dir, latent_ratio, corpus, calib_size, sample_tokens, dtype, device, overwrite, note
+            )
+        summary = f"Wrote {fit.path}, with latent projections for {len(fit.ranks)} layers. Pass it to --latent."
+        show((json.dumps(vars(fit)) if as_json else summary) + "\n")
+        return
     with _unwinding_on_termination():
         result = run(
             model,
@@ -63,7 +83,7 @@ def calibrate(
             batch_size=batch_size,
             scheme=scheme,
             per_head=per_head,
-            dtype=_SHORT_DTYPES.get(dtype, dtype),
+            dtype=dtype,
             device=device,
             overwrite=overwrite,
             report=note,
