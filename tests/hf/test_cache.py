@@ -144,6 +144,7 @@ def test_a_sliding_window_frees_pages_and_bounds_recording():
     ids, cache = prompt(9).repeat(1, 9), kvfold.Cache(model, "exact")
     drafted = generate(model, ids, cache, new=120, prompt_lookup_num_tokens=5)
     assert_same(drafted, generate(stock, ids, new=120))
+    cache.activate_past_recording()
     kvfold.prefill(model, prompt(3000), cache)
     assert cache.stats().tokens_held < 1200
 

@@ -255,6 +255,7 @@ def test_rejected_drafts_leave_no_trace(model, policy):
 def test_a_turn_after_assisted_decoding_is_compressed(model):
     cache = kvfold.Cache(model, evict=kvfold.KeyDiff(0.5))
     generate(model, prompt(10).repeat(1, 10), cache, new=1, prompt_lookup_num_tokens=4)
+    assert not cache.is_recording_past(0)
     logits(model, prompt(300), cache)
     assert cache.stats().tokens_held == 200
 
@@ -325,3 +326,43 @@ def test_combinations_that_cannot_be_right(model):
     short = kvfold.attach(build("gpt2", max_position_embeddings=128))
     with pytest.raises(kvfold.InvalidInput, match="no room"):
         logits(short, prompt(120), kvfold.Cache(short, evict=kvfold.KVzip(0.5)))
+
+
+@pytest.mark.parametrize(
+    ("real", "options"),
+    [
+        (slice(0, 128), {"evict": kvfold.SnapKV(0.5, window=8)}),
+        (slice(0, 128), {"prune": kvfold.ThinK(0.5)}),
+        (slice(64, 192), {"evict": kvfold.StreamingLLM(budget=512), "prune": kvfold.ThinK(0.5)}),
+    ],
+)
+def test_a_row_that_sits_out_a_chunk_is_still_scored(model, real, options):
+    ids, mask = prompt(192, 2), torch.ones(2, 192, dtype=torch.long)
+    mask[1], mask[1, real] = 0, 1
+    cache = kvfold.prefill(model, ids, kvfold.Cache(model, "exact", **options), attention_mask=mask, chunk_size=64)
+    alone = kvfold.prefill(model, ids[1:, real], kvfold.Cache(model, "exact", **options), chunk_size=64)
+    cache.batch_select_indices(torch.tensor([1]))
+    assert held(cache) == held(alone)
+    assert_close(*(logits(model, prompt(1), each, position_ids=torch.tensor([[128]])) for each in (cache, alone)))
+
+
+def test_an_interrupted_compaction_changes_nothing(model, monkeypatch):
+    from kvfold.hf import cache as module
+
+    cache, apply = (
+        kvfold.prefill(model, prompt(64), kvfold.Cache(model, evict=kvfold.H2O(budget=64))),
+        module.apply_change,
+    )
+    before = cache.stats(), held(cache)
+    monkeypatch.setattr(module, "apply_change", lambda *args: 1 / 0 if args[2] else apply(*args))
+    with pytest.raises(ZeroDivisionError):
+        logits(model, prompt(1), cache)
+    assert (cache.stats(), held(cache)) == before
+
+
+def test_decoding_under_a_budget_needs_no_room_for_two_caches():
+    model = kvfold.attach(build("llama", num_hidden_layers=12))
+    room = kvfold.prefill(model, prompt(256 + 128), kvfold.Cache(model, "exact")).nbytes
+    cache = kvfold.Cache(model, "exact", kvfold.KeyDiff(budget=256), max_bytes=room)
+    generate(model, prompt(256), cache, new=40)
+    assert cache.stats().tokens_held <= 256

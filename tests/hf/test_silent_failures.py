@@ -169,3 +169,45 @@ def test_phi3_keeps_the_cache_at_the_long_rope_switch(tokens):
     assert_close(logits(model, ids[:, 29:], cache), logits(stock, ids)[:, 29:])
     with pytest.raises(kvfold.InvalidInput, match="RoPE"):
         logits(model, ids, kvfold.prefill(model, ids[:, :5], kvfold.Cache(model)))
+
+
+def test_torch_compile():
+    (stock, model), ids = pair("llama"), prompt(9)
+    for compiled in (torch.compile(model, backend="eager"), torch.compile(model.forward, backend="eager")):
+        cache = kvfold.Cache(model, "exact")
+        assert_close(torch.cat([logits(compiled, part, cache) for part in ids.split(8, 1)], 1), logits(stock, ids))
+        assert_close(logits(compiled, ids, use_cache=False), logits(stock, ids))
+
+
+def test_an_offloaded_model(tmp_path):
+    stock = pair("llama")[0]
+    stock.save_pretrained(tmp_path)
+    places = {"model.embed_tokens": "disk", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    places |= dict.fromkeys(["model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    model = kvfold.attach(hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path))
+    cache = kvfold.prefill(model, prompt(9)[:, :8], kvfold.Cache(model, "exact"))
+    assert_same(generate(model, prompt(9), cache), generate(stock, prompt(9)))
+
+
+def test_lora_works_and_prefill_refuses_prompt_tuning():
+    import peft
+
+    lora = peft.get_peft_model(build("llama"), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    expected = generate(lora, prompt(9))
+    cache = kvfold.prefill(kvfold.attach(lora), prompt(9)[:, :8], kvfold.Cache(lora, "exact"))
+    assert_same(generate(lora, prompt(9), cache), expected)
+    tuned = peft.get_peft_model(build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    cache = kvfold.Cache(kvfold.attach(tuned.eval()))
+    with pytest.raises(kvfold.UnsupportedModel, match="prompt tuning"):
+        kvfold.prefill(tuned, prompt(20), cache, chunk_size=8)
+    assert cache.get_seq_length() == 0
+
+
+def test_prefill_forgets_the_position_shift_of_an_earlier_image():
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = hf.Qwen3_5Config(text_config=build("qwen3_5_text").config.to_dict(), vision_config=vision)
+    model, ids = kvfold.attach(hf.AutoModelForImageTextToText.from_config(config).eval()), prompt(30)
+    expected = generate(model, ids)
+    model.model.rope_deltas = torch.tensor([[-7]])
+    cache = kvfold.prefill(model, ids[:, :29], kvfold.Cache(model, "exact"), chunk_size=8)
+    assert_same(generate(model, ids, cache), expected)

@@ -57,7 +57,7 @@ class Compression:
             history = history._replace(query_energy=_query_energy(history, prune, seen.queries, counts))
         return history
 
-    def plan(self, histories: Mapping[int, History], prompted: Mask, final: bool) -> dict[int, Change]:
+    def plan(self, histories: Mapping[int, History], prompted: Mask, final: bool, may_prune: bool) -> dict[int, Change]:
         """The changes that are due. It runs the policies' own code, which may raise."""
         keeps: dict[int, Mask] = {}
         if self.evict is not None and (self.has_budget or prompted.any()):
@@ -65,7 +65,8 @@ class Compression:
                 layers = [(histories[layer], self._depth(layer)) for layer in group]
                 keeps.update(zip(group, plan_eviction(self.evict, layers, prompted, final) or [], strict=False))
         changes = {
-            layer: Change(keeps.get(layer), self._is_ready_to_prune(history)) for layer, history in histories.items()
+            layer: Change(keeps.get(layer), may_prune and self._is_ready_to_prune(history))
+            for layer, history in histories.items()
         }
         return {layer: change for layer, change in changes.items() if change.keep is not None or change.prune}
 
@@ -96,8 +97,8 @@ class Compression:
         return self.layers.index(layer) / (len(self.layers) - 1) if len(self.layers) > 1 else 0.5
 
     def _is_ready_to_prune(self, history: History) -> bool:
-        # Until then every key is a recent one.
-        return history.query_energy is not None and history.tokens.max() > RECENT_TOKENS
+        # Until then every key is a recent one, or some row has shown no query.
+        return history.query_energy is not None and history.fewest > 0 and history.tokens.max() > RECENT_TOKENS
 
 
 def _query_energy(history: History, prune: ThinK, queries: Tensor, counts: Counts) -> NDArray[np.float32]:

@@ -11,7 +11,7 @@ from kvfold.errors import BackendUnavailable, UnsupportedModel
 from kvfold.hf import attention, delta, latent, masks
 from kvfold.hf.cache import IMPLEMENTATIONS, Cache
 from kvfold.hf.overrides import Method, override, restore
-from kvfold.hf.plan import plan_layers, pretrained_modules, text_config
+from kvfold.hf.plan import input_device, plan_layers, pretrained_modules, text_config
 from kvfold.hf.scales import is_latent
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,6 +43,8 @@ def attach(model: Model) -> Model:
         config._attn_implementation_internal = "kvfold_eager" if eager else "kvfold_sdpa"
         for module in modules:
             override(module, "forward", _forward)
+            if module.can_generate():
+                override(module, "generate", _generate)
             if hasattr(config, "original_max_position_embeddings") and module.can_generate():
                 override(module, "prepare_inputs_for_generation", _keep_cache)
         for part in outer.modules():
@@ -78,20 +80,40 @@ def _register() -> None:
 
 def _forward(model: nn.Module, forward: Method, *args: Any, **kwargs: Any) -> Any:
     """The outermost model that gets a kvfold cache makes the whole call one transaction."""
-    cache = next((value for value in (*kwargs.values(), *args) if isinstance(value, Cache)), None)
+    cache = _find_cache(args, kwargs)
     if cache is None or cache._pass is not None:
         return forward(*args, **kwargs)
+    return _transaction(model, cache, forward, args, kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _transaction(model: nn.Module, cache: Cache, forward: Method, args: Any, kwargs: Any) -> Any:
     arguments = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
     return cache._run_pass(model, arguments, lambda: forward(*args, **kwargs))
 
 
+def _generate(model: nn.Module, generate: Method, *args: Any, **kwargs: Any) -> Any:
+    """Assisted decoding switches recording on, and never off."""
+    if (cache := _find_cache(args, kwargs)) is None:
+        return generate(*args, **kwargs)
+    mode = cache._mode
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        cache._mode = mode
+
+
 def _keep_cache(model: nn.Module, prepare: Method, *args: Any, **kwargs: Any) -> Any:
     """Phi-3 drops the caller's cache where long RoPE begins, and feeds every token again. Ours rewinds."""
-    inputs = prepare(*args, **kwargs)
+    inputs, cache = prepare(*args, **kwargs), _find_cache(args, kwargs)
+    return inputs if cache is None else inputs | {"cache": cache}
+
+
+def _find_cache(args: Any, kwargs: Any) -> Cache | None:
     for value in (*kwargs.values(), *args):
         if isinstance(value, Cache):
-            inputs["cache"] = value
-    return inputs
+            return value
+    return None
 
 
 def _try_two_tokens(model: PreTrainedModel) -> None:
@@ -100,7 +122,7 @@ def _try_two_tokens(model: PreTrainedModel) -> None:
         for module in training:
             module.training = False
         with torch.no_grad():
-            model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), cache=Cache(model, "exact"))
+            model(input_ids=torch.ones(1, 2, dtype=torch.long, device=input_device(model)), cache=Cache(model, "exact"))
     except BackendUnavailable:
         raise
     except Exception as error:

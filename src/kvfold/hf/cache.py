@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,7 +24,7 @@ from kvfold.hf.forward import ForwardPass, Mode
 from kvfold.hf.inputs import check_length, read_inputs
 from kvfold.hf.layers import layer_view
 from kvfold.hf.masks import PagedLength
-from kvfold.hf.plan import pretrained_modules, text_config
+from kvfold.hf.plan import input_device, pretrained_modules, text_config
 from kvfold.hf.settings import Scales, Settings
 from kvfold.hf.settle import apply_change, plan_changes
 from kvfold.hf.state import State
@@ -70,7 +71,7 @@ class Cache(transformers.Cache):
     def _bind(self, model: nn.Module, settings: Settings) -> None:
         modules = pretrained_modules(model)
         self._settings, self._config = settings, text_config(model)
-        self._backend = settings.store.backend(modules[0].device).name
+        self._backend = settings.store.backend(input_device(modules[0])).name
         self._models, self._outer_model = weakref.WeakSet(modules), weakref.ref(modules[0])
         self._mode = Mode()
         self._start(State((None,) * len(settings.plans)))
@@ -218,7 +219,8 @@ class Cache(transformers.Cache):
         self._check_model(model)
         self._settle()
         inputs = read_inputs(self._state, arguments)
-        self._mode = self._mode.for_pass(inputs)
+        if self._mode.drafts is not None and inputs.state.uncommitted > max(self._mode.drafts, 1):
+            self._mode = self._mode._replace(drafts=None)  # no crop has come, so these are no drafts
         is_draft = self._mode.drafts is not None and inputs.state.seen > 0
         check_length(self._config, inputs, inputs.tokens > 1 and not is_draft)
         with self._running(ForwardPass(self._settings, inputs, self._mode)) as forward:
@@ -244,21 +246,27 @@ class Cache(transformers.Cache):
         """Takes the one state out of `draft`, so that no caller keeps its old pages alive, and compresses it."""
         settings, state = self._settings, draft.pop()
         state, changes = plan_changes(settings, self._config, state, self._replay) if settle else (state, {})
-        if not self._state.seen:
-            for layer in list(changes):
-                state = apply_change(settings, state, layer, changes.pop(layer))
+        if changes and self._mode.chunk is None:
+            try:
+                state, changes = (
+                    reduce(lambda done, due: apply_change(settings, done, *due), changes.items(), state),
+                    {},
+                )
+            except OutOfPages:
+                if not self._state.seen:
+                    raise
         if state.seen > self._state.seen and settings.store.budget.limit is not None:
             self._check_limit(state)
         self._state = state
         del state
-        # Publishing each layer frees its old pages before the next takes new ones. Every step is a whole cache.
+        # Inside prefill, which can undo it, or for want of room: each layer's old pages go before the next takes any.
         try:
             for layer, change in changes.items():
                 self._state = apply_change(settings, self._state, layer, change)
         except OutOfPages as error:
-            warnings.warn(
-                f"There was no room to compress the cache, which stays above its target. {error}", stacklevel=2
-            )
+            if self._mode.chunk is not None:
+                raise
+            warnings.warn(f"There was no room to compress the cache, so it is above its target. {error}", stacklevel=2)
 
     def _check_limit(self, state: State) -> None:
         """The pool counts pages as they are taken. This adds recurrent state and the policies' records."""
@@ -273,9 +281,10 @@ class Cache(transformers.Cache):
         model = self._outer_model()
         assert model is not None
         options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        positions = torch.arange(position, position + len(ids), device=model.device)[None]
+        tokens = torch.tensor([ids], device=input_device(model))
+        positions = torch.arange(position, position + len(ids), device=tokens.device)[None]
         with self._running(forward):
-            model(input_ids=torch.tensor([ids], device=model.device), position_ids=positions, cache=self, **options)
+            model(input_ids=tokens, position_ids=positions, cache=self, **options)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

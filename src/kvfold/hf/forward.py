@@ -9,7 +9,7 @@ from torch import Tensor
 from kvfold.backends.base import Job, Softmax
 from kvfold.cache.compression import Change, Observation
 from kvfold.cache.history import History
-from kvfold.cache.spec import Geometry, LayerSpec
+from kvfold.cache.spec import RECENT_TOKENS, Geometry, LayerSpec
 from kvfold.cache.store import Store
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.inputs import Inputs
@@ -17,10 +17,11 @@ from kvfold.hf.padding import RealTokens
 from kvfold.hf.recurrent import Recurrent, RecurrentPass
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import Layer, Pending, State, padding_of
+from kvfold.pages import Counts
 from kvfold.policies import KVzip
 
 # While generate() records the past, this much more is kept so that a crop can undo a draft.
-# It never stops recording, so the amounts are bounded.
+# Nothing has to stop the recording, so the amounts are bounded.
 SPARE_RECENT_TOKENS = 64
 SPARE_WINDOW_TOKENS = 1024
 
@@ -35,7 +36,8 @@ _DOCUMENT_TOKENS = 256
 class Chunk(NamedTuple):
     """What `prefill` knows about a pass, and generate() never tells."""
 
-    upcoming: int  # columns of the prompt after this pass
+    is_last: bool
+    upcoming: Counts  # [rows]: real tokens of the prompt after this pass
     prompt: list[list[int]]  # each row's real tokens, of the whole prompt
 
 
@@ -43,15 +45,6 @@ class Mode(NamedTuple):
     recording: bool = False  # a crop may follow
     drafts: int | None = None  # a crop of up to this many will follow, and commit the rest
     chunk: Chunk | None = None
-
-    def for_pass(self, inputs: Inputs) -> "Mode":
-        """generate() never says that it has stopped drafting. But it stops cropping, or sends a new prompt."""
-        if self.drafts is None or not inputs.state.seen:
-            return self
-        is_over = inputs.state.uncommitted > max(self.drafts, 1) or inputs.tokens > max(
-            self.drafts + 1, SPARE_RECENT_TOKENS
-        )
-        return self._replace(drafts=None) if is_over else self
 
 
 class Handle:
@@ -148,7 +141,7 @@ class ForwardPass:
         before, mode = self.before, self._mode
         written = self._written | {layer: self._append(layer, *parts) for layer, parts in self._deferred.items()}
         if self.settings.snapshots.row_bytes:
-            if mode.chunk and not mode.chunk.upcoming:
+            if mode.chunk and mode.chunk.is_last:
                 self.recurrent.mark_turn()
             written |= self.recurrent.layers
         for layer, plan in enumerate(self.settings.plans):
@@ -191,12 +184,14 @@ class ForwardPass:
         if mode.drafts is not None:
             if compression.observed_queries:
                 self._unobserved[layer] = seen
-        elif not (self._waits and mode.chunk and mode.chunk.upcoming >= compression.observed_queries):
+        elif not (self._waits and mode.chunk and (mode.chunk.upcoming >= compression.observed_queries).all()):
             prompted, replayed = bool(pending.prompted.any()), self._replay is not None
             history = compression.observe(history, seen, pending.counts, prompted, replayed)
         if not self._compresses_at_once:
             return history
-        change = compression.plan({layer: history}, pending.prompted, final=True).get(layer, Change(None, False))
+        change = compression.plan({layer: history}, pending.prompted, True, pending.may_prune).get(
+            layer, Change(None, False)
+        )
         empty = partial(self.settings.empty_history, layer, geometry, self.before.rows)
         return compression.apply(history, change, empty, (keys, values))
 
@@ -205,7 +200,11 @@ class ForwardPass:
         mode, is_first = self._mode, not self.before.seen
         counts = np.full(self.before.rows, self.tokens) if self.padding is None else self.padding.counts()
         if mode.chunk is not None:
-            return Pending(counts, np.array([bool(ids) for ids in mode.chunk.prompt]), True, {}, None)
+            # All rows choose their channels at once, so they wait for one whose prompt has hardly begun.
+            has_begun = (self.before.real_tokens() + counts > RECENT_TOKENS) | (mode.chunk.upcoming == 0)
+            return Pending(
+                counts, np.array([bool(ids) for ids in mode.chunk.prompt]), True, {}, None, bool(has_begun.all())
+            )
         prompted = (counts > 1) & (is_first or mode.drafts is None)
         return Pending(counts, prompted, is_first or self.tokens >= _DOCUMENT_TOKENS, {}, None)
 
@@ -213,7 +212,7 @@ class ForwardPass:
     def _waits(self) -> bool:
         """Only a budget is enforced in the middle of a prefill."""
         chunk, compression = self._mode.chunk, self.settings.compression
-        return bool(chunk and chunk.upcoming and compression and not compression.has_budget)
+        return bool(chunk and not chunk.is_last and compression and not compression.has_budget)
 
     @cached_property
     def _compresses_at_once(self) -> bool:

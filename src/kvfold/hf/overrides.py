@@ -22,16 +22,16 @@ class Override:
         self.__name__ = name
 
     @property
-    def __wrapped__(self) -> Method:
+    def _original(self) -> Method:
         module = self._module()
         return self.previous or getattr(type(module), self.__name__).__get__(module)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
+        return inspect.signature(self._original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._module(), self.__wrapped__, *args, **kwargs)
+        return self._function(self._module(), self._original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._module(), self.__name__, self._function, self.previous)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
@@ -22,6 +23,14 @@ def pretrained_modules(model: Any) -> list[PreTrainedModel]:
     if not modules:
         raise UnsupportedModel(f"Expected a transformers model, not {type(model).__name__}.")
     return modules
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    """An offloaded model's weights are on the meta device between passes."""
+    if model.device.type != "meta":
+        return model.device
+    hook = getattr(model.get_input_embeddings(), "_hf_hook", None)
+    return torch.device(getattr(hook, "execution_device", None) or "cpu")
 
 
 def text_config(model: Any) -> Any:

@@ -9,11 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch import Tensor, nn
 
 from kvfold.checks import check_tensor, whole_number
-from kvfold.errors import InvalidInput
+from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.cache import Cache
 from kvfold.hf.forward import Chunk, Mode
 from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import pretrained_modules, rope_switch
+from kvfold.hf.plan import input_device, pretrained_modules, rope_switch
 
 
 @torch.no_grad()
@@ -35,12 +35,14 @@ def prefill(
         raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
     outer = pretrained_modules(model)[0]
     cache._check_model(outer)
-    input_ids = _checked_ids(input_ids, outer).to(outer.device)
+    input_ids = _checked_ids(input_ids, outer).to(input_device(outer))
     mask = _whole_mask(cache, input_ids, attention_mask)
     check_context(cache._config, int(mask.sum(1).max()))
     seen, tokens = cache.get_seq_length(), input_ids.shape[1]
     stops = _chunk_stops(cache, tokens, whole_number("chunk_size", chunk_size, 1))
 
+    if not seen:
+        forget_images(outer)
     accepted = inspect.signature(outer.forward).parameters
     options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
     positions = None if mask.all() else (mask.cumsum(1) - 1).clamp(min=0)
@@ -51,10 +53,22 @@ def prefill(
             if positions is not None:
                 options["attention_mask"] = mask[:, : seen + stop]
                 options["position_ids"] = positions[:, seen + start : seen + stop]
-            cache._mode = Mode(cache._mode.recording, None, Chunk(tokens - stop, prompt))
+            upcoming = mask[:, seen + stop :].sum(1).cpu().numpy()
+            cache._mode = Mode(cache._mode.recording, None, Chunk(stop == tokens, upcoming, prompt))
             model(input_ids=input_ids[:, start:stop], cache=cache, use_cache=True, **options)
+            if cache.get_seq_length() != seen + stop:
+                raise UnsupportedModel(
+                    "The model adds tokens to every pass, as prompt tuning does. Use generate() alone."
+                )
             bar.update(task, completed=stop)
     return cache
+
+
+def forget_images(model: nn.Module) -> None:
+    """Qwen's multimodal wrappers shift positions by an amount left over from their last generate()."""
+    for module in pretrained_modules(model):
+        if getattr(module, "rope_deltas", None) is not None:
+            vars(module)["rope_deltas"] = None
 
 
 def progress_bar(wanted: bool) -> Progress:

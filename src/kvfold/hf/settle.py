@@ -23,7 +23,7 @@ def plan_changes(settings: Settings, config: Any, state: State, run: Runner) -> 
     prompted, replayed = bool(pending.prompted.any()), pending.replay is not None
     for layer, seen in pending.observations.items():
         histories[layer] = compression.observe(histories[layer], seen, pending.counts, prompted, replayed)
-    return state.with_layers(histories), compression.plan(histories, pending.prompted, pending.final)
+    return state.with_layers(histories), compression.plan(histories, pending.prompted, pending.final, pending.may_prune)
 
 
 def apply_change(settings: Settings, state: State, layer: int, change: Change) -> State:

@@ -24,6 +24,7 @@ class Pending(NamedTuple):
     final: bool
     observations: Mapping[int, Observation]  # those that are not recorded yet
     replay: list[list[int]] | None  # for KVzip: each row's last tokens
+    may_prune: bool = True
 
     def without_last(self, removed: Counts) -> "Pending":
         replay = self.replay and [ids[: max(len(ids) - cut, 0)] for ids, cut in zip(self.replay, removed, strict=True)]
