@@ -1,13 +1,12 @@
 """The prefix store on SmolLM2: the first token from cold and from disk, the cost of forks, and look-up time."""
 
-import gc
 import statistics
 import tempfile
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from common import in_turns, load, start, table, texts, token_ids
 
@@ -45,12 +44,16 @@ def cold_against_warm(model, ids, folder):
 
 
 def forks(cache, count=100):
-    gc.collect()
-    before, began = psutil.Process().memory_info().rss, time.perf_counter()
+    """Memory is traced, since resident memory would hide what fits in the heap's free space."""
+    budget = cache._settings.store.budget
+    pages = budget.used
+    tracemalloc.start()
     held = [cache.fork() for _ in range(count)]
-    seconds, grown = time.perf_counter() - began, psutil.Process().memory_info().rss - before
+    grown = tracemalloc.get_traced_memory()[0] + budget.used - pages
+    tracemalloc.stop()
+    seconds = in_turns({"forks": lambda: [cache.fork() for _ in range(count)]}, 5)["forks"]
     row = [str(len(held)), f"{seconds / count * 1e3:.2f} ms", f"{grown / 1e6:.1f} MB", f"{grown / cache.nbytes:.1%}"]
-    table(["Forks", "Time for each", "Resident memory for all", "Of the cache"], [row])
+    table(["Forks", "Time for each", "Memory for all", "Of the cache"], [row])
 
 
 def look_ups(folder, sizes=(100, 10_000), shared=40, tokens=200):

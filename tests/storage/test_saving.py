@@ -13,6 +13,7 @@ from storage_cases import CASES, case, continuation, filled
 import kvfold
 from kvfold import Cache
 from kvfold.errors import CacheFileError
+from kvfold.hf.identity import _device_digest, _digest
 
 _RESUME = """
 import sys, pathlib, torch, kvfold
@@ -181,3 +182,12 @@ def test_safetensors_reads_the_file(model, path):
     with safe_open(path, "pt") as file:
         assert file.metadata()["version"] == "1"
         assert file.get_tensor("layers.1.body.lengths").tolist() == [134, 134]
+
+
+@pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (6, 4)])
+def test_a_digest_kept_for_a_device_follows_changes(device, shape):
+    weight = torch.randn(shape, device=device).bfloat16()
+    for change in (torch.clone, torch.neg, lambda x: x.flatten().flip(0).view(shape)):
+        weight.data.copy_(change(weight))
+        assert _device_digest(weight) == _digest(weight.cpu())
