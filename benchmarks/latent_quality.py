@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import kvfold
 from kvfold.storage.projections import serialise_projections
-from kvfold.tools.corpus import calibration_corpus
+from kvfold.tools.corpus import calibration_corpus, evaluation_corpus
 from kvfold.tools.latent.fit import fit_projections
 from kvfold.tools.latent.moments import measure_moments
 from kvfold.tools.samples import take_samples
@@ -33,9 +33,8 @@ SETTINGS = (
 
 
 def configure(parser: Any) -> None:
-    parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--samples", type=int, default=16)
-    parser.add_argument("--texts", nargs="+", default=["code", "licence"], choices=list(texts()))
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--samples", type=int, default=8)
 
 
 def scored(model: Any, ids: torch.Tensor, setting: str) -> tuple[torch.Tensor, float]:
@@ -52,17 +51,18 @@ def main() -> None:
     model, tokenizer = load(torch.float32), AutoTokenizer.from_pretrained(MODEL)
     samples = take_samples(tokenizer, calibration_corpus().documents, options.samples, SAMPLE_TOKENS)
     moments, rows = measure_moments(model, samples), {setting: [] for setting in SETTINGS}
+    held_out = {"manual": evaluation_corpus().documents[0], "licence": texts()["licence"]}
     with tempfile.TemporaryDirectory() as folder:
         for ratio in (0.25, 0.5):
             Path(folder, str(ratio)).write_bytes(serialise_projections(fit_projections(moments, ratio)))
-        for kind in options.texts:
-            ids = token_ids(texts()[kind], options.tokens + SCORED)
+        for text in held_out.values():
+            ids = token_ids(text, options.tokens + SCORED)
             exact, _ = scored(model, ids, "exact")
             for setting, row in rows.items():
                 actual, size = scored(model, ids, setting.replace("latent:", f"latent:{folder}/"))
                 row[:1] = [f"{size:.2f}"]
                 row.append(f"{(exact.exp() * (exact - actual)).sum(-1).mean():.5f}")
-    table(["Setting", "Size", *(f"KL, {kind}" for kind in options.texts)], [[name, *row] for name, row in rows.items()])
+    table(["Setting", "Size", *(f"KL, {kind}" for kind in held_out)], [[name, *row] for name, row in rows.items()])
 
 
 if __name__ == "__main__":
