@@ -15,6 +15,7 @@ from kvfold.formats import CODECS, MAX_WIDTH, PAGE_TOKENS, SMALL_PAGE_TOKENS, La
 # The first tokens draw much of the attention and the newest most of the rest, so their errors count most.
 LEAD_TOKENS = 16
 RECENT_TOKENS = 32
+FP8_RECENT_TOKENS = 64  # an extra 16-bit copy costs less beside 8 bits than beside 4
 
 
 class Geometry(NamedTuple):
@@ -74,13 +75,16 @@ class LayerSpec:
         )
         body = Layout.of(keys, narrow_keys or widths[0], values, widths[1], PAGE_TOKENS)
         precise = Layout.of(precise_keys, widths[0], precise_values, widths[1], SMALL_PAGE_TOKENS)
+        recent_tokens = RECENT_TOKENS if "int4" in format or narrow_keys else 0
+        if recent_fp8 and not recent_tokens and (keys.is_fp8 or values.is_fp8):
+            recent_tokens = FP8_RECENT_TOKENS
         return LayerSpec(
             geometry,
             window,
             store.pool(body, geometry.device),
             store.pool(precise, geometry.device),
             LEAD_TOKENS if keys.is_integer or values.is_integer or whole_lead else 0,
-            RECENT_TOKENS if "int4" in format or narrow_keys or (recent_fp8 and (keys.is_fp8 or values.is_fp8)) else 0,
+            recent_tokens,
             fp8_scales,
             latent,
             fixed_centres and keys.is_integer,
