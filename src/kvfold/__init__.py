@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from kvfold.cache.paged import PagedKVCache
     from kvfold.delta.rule import gated_delta_rule
     from kvfold.delta.webgpu_state import WebGPUState
-    from kvfold.hf.attach import attach, detach
     from kvfold.hf.cache import Cache
+    from kvfold.hf.hooks.attach import attach, detach
     from kvfold.hf.prefill import prefill
-    from kvfold.hf.prefix_store import PrefixStore
+    from kvfold.hf.reuse.store import PrefixStore
     from kvfold.hf.stats import CacheStats
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
     from kvfold.storage.scales import read_fp8_scales
@@ -32,16 +32,16 @@ _HOMES = {
     "MultiHeadLatentAttention": "cache.latent",
     "PagedKVCache": "cache.paged",
     "Policy": "policies",
-    "PrefixStore": "hf.prefix_store",
+    "PrefixStore": "hf.reuse.store",
     "PyramidKV": "policies",
     "SnapKV": "policies",
     "StreamingLLM": "policies",
     "ThinK": "policies",
     "WebGPUState": "delta.webgpu_state",
-    "attach": "hf.attach",
+    "attach": "hf.hooks.attach",
     "attention": "cache.dense",
     "calibrate": "tools.calibrate",
-    "detach": "hf.attach",
+    "detach": "hf.hooks.attach",
     "gated_delta_rule": "delta.rule",
     "prefill": "hf.prefill",
     "read_fp8_scales": "storage.scales",

@@ -134,7 +134,7 @@ def test_rows_can_be_added_but_answers_to_another_job_are_never_mixed_in(batch, 
 
 def test_a_second_job_takes_its_documents_from_the_store(batch, tmp_path, monkeypatch):
     first = batch(ROWS[:1])[1]
-    monkeypatch.setattr("kvfold.hf.prefix_store.prefill", None)
+    monkeypatch.setattr("kvfold.hf.reuse.store.prefill", None)
     assert batch(ROWS[:1], output=tmp_path / "again.jsonl")[1] == first
 
 

@@ -13,7 +13,7 @@ from checkpoints import DOCUMENTS, contents, encode, load, run, save_model, tens
 from models import FAMILIES, HYBRIDS, assert_close, build, logits, pair, prompt
 
 import kvfold
-from kvfold.hf.observe import observe
+from kvfold.hf.running.observe import observe
 from kvfold.storage import export
 from kvfold.tools.calibrate import largest_magnitudes
 from kvfold.tools.samples import right_padded

@@ -13,6 +13,7 @@ from oracle import FORMATS, assert_no_leaks, dense_attention, relative_error
 from transformers import AttentionInterface, DynamicCache
 
 import kvfold
+from kvfold.cache.compaction import begin_turn
 from kvfold.cache.projection import LayerProjection
 from kvfold.policies import POLICIES
 from kvfold.storage.projections import serialise_projections
@@ -33,8 +34,8 @@ def dense_step(module, query, key, value, mask, scaling, source, **_):
     if projection:
         query, key, value = projection.encode(query, key, value)
     keys, values = key.flatten(0, 1), value.flatten(0, 1)
-    if history and key.shape[2] > 1 and history.channels is None:
-        history = history.without_recent()
+    if history and key.shape[2] > 1 and history.spec.recent_tokens:
+        history = begin_turn(history)._replace(turn=None)
     decoded, outputs = history.decode() if history else None, []
     for stream, queries in enumerate(query.flatten(0, 1).chunk(len(keys))):
         seen = keys[stream], values[stream]
@@ -85,8 +86,8 @@ class Caches(RuleBasedStateMachine):
             cache, ids = self.pick(number)
             new, before = prompt(count, len(ids), seed=number + ids.shape[1]), cache.stats()
             positions = torch.arange(ids.shape[1], ids.shape[1] + count)[None]
-            expected = logits(self.dense, new, position_ids=positions, use_cache=False, source=cache)
             try:
+                expected = logits(self.dense, new, position_ids=positions, use_cache=False, source=cache)
                 with warnings.catch_warnings(action="ignore"):  # that there was no room to compress
                     if chunked:
                         kvfold.prefill(self.model, new, cache, chunk_size=50)

@@ -71,7 +71,8 @@ def test_compaction_copies_codes_and_never_requantises(model, format):
     logits(model, prompt(300), cache)
 
     def contents():
-        history = cache._state.histories[0].without_recent()
+        history = cache._state.histories[0]
+        history = history._replace(recent=history.recent.truncate(history.held * 0))
         rows = torch.cat(history.decode(), -1)
         return {(head, at): rows[head, n] for head, places in enumerate(held(cache)[0]) for n, at in enumerate(places)}
 

@@ -13,7 +13,7 @@ from storage_cases import CASES, case, continuation, filled
 import kvfold
 from kvfold import Cache
 from kvfold.errors import CacheFileError
-from kvfold.hf.identity import _device_digest, _digest
+from kvfold.hf.saving.identity import _device_digest, _digest
 
 _RESUME = """
 import sys, pathlib, torch, kvfold

@@ -5,9 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.history import History
+from kvfold.cache.history import History, Turn
 from kvfold.cache.ragged import Ragged, first, to_front
 from kvfold.cache.segment import Segment
+from kvfold.formats import SMALL_PAGE_TOKENS
 from kvfold.formats.packing import Coded, pack, raw_bits, unpack
 
 Mask = NDArray[np.bool_]
@@ -20,7 +21,21 @@ def compact(history: History, keep: Mask) -> History:
         _compact_segment(segment, keep, offset)
         for segment, offset in zip((history.lead, history.body, history.recent), offsets, strict=True)
     )
-    return _with_records(history._replace(lead=lead, body=body, recent=recent), history, keep)
+    return _with_records(history._replace(lead=lead, body=body, recent=recent, turn=None), history, keep)
+
+
+def begin_turn(history: History) -> History:
+    """Remembers the recent tokens, so that a turn which is rolled back and repeated gives the same result.
+
+    It starts from the last page's worth, which is all that there is room to keep. Narrow keys keep them all.
+    """
+    recent = history.recent
+    if history.channels is None:
+        recent = recent.keep_last(SMALL_PAGE_TOKENS)
+        newest = ~first(recent.lengths - SMALL_PAGE_TOKENS, recent.longest)
+        if recent.longest > SMALL_PAGE_TOKENS:
+            recent = _compact_segment(recent, newest, np.zeros_like(recent.lengths))
+    return history._replace(recent=recent, turn=Turn(recent.fork(), history.tokens))
 
 
 def rebuild(history: History, keep: Mask, empty: History, keys: Tensor, values: Tensor) -> History:

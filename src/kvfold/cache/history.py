@@ -16,6 +16,13 @@ from kvfold.formats.rotation import rotate
 from kvfold.pages import Counts, Ids, PageTable
 
 
+class Turn(NamedTuple):
+    """The recent tokens as the latest turn found them, so that going back there restores them too."""
+
+    recent: Segment
+    tokens: Counts  # [rows]
+
+
 class History(NamedTuple):
     """Immutable: each change returns a new history, and the old one stays valid until it is dropped.
 
@@ -36,6 +43,7 @@ class History(NamedTuple):
     query_energy: NDArray[np.float32] | None = None  # [streams, width], until keys are pruned
     positions: Ragged | None = None  # of the tokens that survived an eviction; later ones are consecutive
     attention: Ragged | None = None  # what a policy remembers of each token
+    turn: Turn | None = None
 
     @staticmethod
     def empty(spec: LayerSpec, rows: int) -> "History":
@@ -78,7 +86,7 @@ class History(NamedTuple):
         return zeros if self.attention is None else self.attention.over(zeros)
 
     def tables(self) -> list[PageTable]:
-        return [self.lead.table, self.body.table, self.recent.table]
+        return [self.lead.table, self.body.table, self.recent.table, *([self.turn.recent.table] if self.turn else [])]
 
     def spans(self) -> list[Span]:
         """What attention reads, oldest first."""
@@ -148,9 +156,6 @@ class History(NamedTuple):
             return self
         return self._replace(lead=lead, body=body, recent=recent)
 
-    def without_recent(self) -> "History":
-        return self._replace(recent=Segment.empty(self.spec.precise, len(self.recent.lengths)))
-
     def drop_last(self, counts: Counts) -> "History":
         """Without the last `counts[row]` real tokens."""
         tokens, removed = self.tokens - counts, self._per_stream(counts)
@@ -169,8 +174,12 @@ class History(NamedTuple):
             segment.truncate(np.maximum(segment.lengths - cut, 0))
             for segment, cut in ((self.lead, past_body), (self.body, removed), (self.recent, removed))
         )
-        records = (r and r.truncate(lead.lengths + body.lengths) for r in (self.positions, self.attention))
-        return History(self.spec, lead, body, recent, tokens, int(tokens.min()), *self[6:10], *records)
+        positions, attention = (r and r.truncate(lead.lengths + body.lengths) for r in (self.positions, self.attention))
+        turn = self.turn if self.turn and (self.turn.tokens <= tokens).all() else None
+        if turn and np.array_equal(turn.tokens, tokens):
+            recent, turn = turn.recent, None
+        changed = self._replace(lead=lead, body=body, recent=recent, positions=positions, attention=attention)
+        return changed._replace(tokens=tokens, fewest=int(tokens.min()), turn=turn)
 
     def select_rows(self, rows: Counts) -> "History":
         """Reorders, repeats or drops rows. Repeated rows share their pages."""
@@ -178,12 +187,17 @@ class History(NamedTuple):
         streams = (rows[:, None] * heads + np.arange(heads)).ravel()
         lead, body, recent = (segment.select(streams) for segment in (self.lead, self.body, self.recent))
         tokens = self.tokens[rows]
-        arrays = (None if x is None else x[streams] for x in (self.channels, self.centres, self.query_energy))
-        records = (r and r.select(streams) for r in (self.positions, self.attention))
-        return History(self.spec, lead, body, recent, tokens, int(tokens.min()), self.clipped, *arrays, *records)
+        channels, centres, energy = (
+            x if x is None else x[streams] for x in (self.channels, self.centres, self.query_energy)
+        )
+        positions, attention = (r and r.select(streams) for r in (self.positions, self.attention))
+        turn = self.turn and Turn(self.turn.recent.select(streams), self.turn.tokens[rows])
+        records = channels, centres, energy, positions, attention, turn
+        return History(self.spec, lead, body, recent, tokens, int(tokens.min()), self.clipped, *records)
 
     def fork(self) -> "History":
-        return self._replace(lead=self.lead.fork(), body=self.body.fork(), recent=self.recent.fork())
+        turn = self.turn and Turn(self.turn.recent.fork(), self.turn.tokens)
+        return self._replace(lead=self.lead.fork(), body=self.body.fork(), recent=self.recent.fork(), turn=turn)
 
     def decode(self, streams: Counts | None = None) -> tuple[Tensor, Tensor]:
         """What attention sees: [streams, n, width] float32, with zeros for padding and for pruned channels."""

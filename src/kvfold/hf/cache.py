@@ -106,7 +106,7 @@ class Cache(transformers.Cache):
 
     def save(self, path: Path | str) -> None:
         """Writes the cache, as it is, to one safetensors file. The file appears whole or not at all."""
-        import_module("kvfold.hf.saving").save_cache(self, path)
+        import_module("kvfold.hf.saving.cache_file").save_cache(self, path)
 
     @classmethod
     def load(
@@ -121,7 +121,7 @@ class Cache(transformers.Cache):
     ) -> "Cache":
         """Reads what `save` wrote. A policy of your own, or KVzip's tokenizer, has to be passed again."""
         options = {"evict": evict, "tokenizer": tokenizer, "max_bytes": max_bytes, "backend": backend}
-        cache: Cache = import_module("kvfold.hf.saving").load_cache(path, model, **options)
+        cache: Cache = import_module("kvfold.hf.saving.cache_file").load_cache(path, model, **options)
         return cache
 
     def __copy__(self) -> "Cache":

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from kvfold.backends.base import Job, Softmax
+from kvfold.cache.compaction import begin_turn
 from kvfold.cache.compression import Change, Observation
 from kvfold.cache.history import History
 from kvfold.cache.spec import RECENT_TOKENS, Geometry, LayerSpec
@@ -30,12 +31,13 @@ SPARE_WINDOW_TOKENS = 1024
 _DEFERRED_TOKENS = 256
 
 # On a warm cache, a pass this long counts as a document and not as a question.
-_DOCUMENT_TOKENS = 256
+DOCUMENT_TOKENS = 256
 
 
 class Chunk(NamedTuple):
     """What `prefill` knows about a pass, and generate() never tells."""
 
+    is_first: bool
     is_last: bool
     upcoming: Counts  # [rows]: real tokens of the prompt after this pass
     prompt: list[list[int]]  # each row's real tokens, of the whole prompt
@@ -70,6 +72,8 @@ class ForwardPass:
         self._written: dict[int, Layer] = {}
         self._deferred: dict[int, tuple[History, Tensor, Tensor, Observation | None]] = {}
         self._unobserved: dict[int, Observation] = {}
+        self._turns: dict[int, History] = {}
+        self._starts_turn = self.tokens > 1 and mode.drafts is None and (mode.chunk is None or mode.chunk.is_first)
         self._empty: dict[tuple[Geometry, int], History] = {}
 
     @cached_property
@@ -80,8 +84,7 @@ class ForwardPass:
 
     def begin_recurrent(self, layer: int) -> list[slice]:
         before = self.before.layers[layer]
-        starts_turn = self.tokens > 1 and self._mode.drafts is None and self._mode.chunk is None
-        return self.recurrent.begin(layer, before if isinstance(before, Recurrent) else None, starts_turn)
+        return self.recurrent.begin(layer, before if isinstance(before, Recurrent) else None, self._starts_turn)
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> Handle:
         if layer in self.updated or keys.ndim != 4 or (len(keys), keys.shape[2]) != (self.before.rows, self.tokens):
@@ -104,10 +107,10 @@ class ForwardPass:
                 f"Layer {layer} now gives {geometry}, but the cache holds {history.spec.geometry}. "
                 "Reset the cache after changing a model's dtype or device."
             )
-        # Ignoring the recent tokens here makes a new turn depend on the tokens before it alone, and not
-        # on whether a crop has just removed a later turn. Narrow keys lose too much for that.
-        if self.tokens > 1 and self._mode.drafts is None and history.recent.longest and history.channels is None:
-            return history.without_recent()
+        if self._starts_turn and history.spec.recent_tokens:
+            if layer not in self._turns:
+                self._turns[layer] = begin_turn(history)
+            return self._turns[layer]
         return history
 
     def attend(self, past: History, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
@@ -160,7 +163,7 @@ class ForwardPass:
 
     def close(self) -> None:
         """Lets go of every page, though a traceback may keep this object alive."""
-        self._written, self._deferred, self._unobserved = {}, {}, {}
+        self._written, self._deferred, self._unobserved, self._turns = {}, {}, {}, {}
         vars(self).pop("recurrent", None)
         self.before = self.before.cleared()
 
@@ -206,7 +209,7 @@ class ForwardPass:
                 counts, np.array([bool(ids) for ids in mode.chunk.prompt]), True, {}, None, bool(has_begun.all())
             )
         prompted = (counts > 1) & (is_first or mode.drafts is None)
-        return Pending(counts, prompted, is_first or self.tokens >= _DOCUMENT_TOKENS, {}, None)
+        return Pending(counts, prompted, is_first or self.tokens >= DOCUMENT_TOKENS, {}, None)
 
     @cached_property
     def _waits(self) -> bool:

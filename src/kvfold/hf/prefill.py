@@ -35,7 +35,7 @@ def prefill(
         raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
     outer = pretrained_modules(model)[0]
     cache._check_model(outer)
-    input_ids = _checked_ids(input_ids, outer).to(input_device(outer))
+    input_ids = checked_ids(input_ids, outer).to(input_device(outer))
     mask = _whole_mask(cache, input_ids, attention_mask)
     check_context(cache._config, int(mask.sum(1).max()))
     seen, tokens = cache.get_seq_length(), input_ids.shape[1]
@@ -54,7 +54,7 @@ def prefill(
                 options["attention_mask"] = mask[:, : seen + stop]
                 options["position_ids"] = positions[:, seen + start : seen + stop]
             upcoming = mask[:, seen + stop :].sum(1).cpu().numpy()
-            cache._mode = Mode(cache._mode.recording, None, Chunk(stop == tokens, upcoming, prompt))
+            cache._mode = Mode(cache._mode.recording, None, Chunk(start == 0, stop == tokens, upcoming, prompt))
             model(input_ids=input_ids[:, start:stop], cache=cache, use_cache=True, **options)
             if cache.get_seq_length() != seen + stop:
                 raise UnsupportedModel(
@@ -85,7 +85,7 @@ def progress_bar(wanted: bool) -> Progress:
     )
 
 
-def _checked_ids(input_ids: Tensor, model: Any) -> Tensor:
+def checked_ids(input_ids: Tensor, model: Any) -> Tensor:
     if isinstance(input_ids, Tensor) and input_ids.ndim == 1:
         input_ids = input_ids[None]
     check_tensor("input_ids", input_ids, ["batch", "tokens"])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.cache.history import History
+from kvfold.cache.history import History, Turn
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.segment import Segment
 from kvfold.cache.spec import Geometry
@@ -50,6 +50,9 @@ def add_history(contents: Contents, name: str, history: History, recent_only: bo
     _add_segment(contents, f"{name}.recent", history.recent)
     if recent_only:
         return
+    if history.turn is not None:
+        _add_segment(contents, f"{name}.turn", history.turn.recent)
+        contents.add(f"{name}.turn.tokens", history.turn.tokens)
     _add_segment(contents, f"{name}.lead", history.lead)
     _add_segment(contents, f"{name}.body", history.body)
     contents.add(f"{name}.key_channels", history.channels)
@@ -93,6 +96,12 @@ def read_history(
     else:
         require(_ascend(history.channels, np.full(streams, width), geometry.key_width), f"{name} has bad key channels")
     require(positions is None or _ascend(history.dense_positions(), held, seen[:, None]), f"{name} has bad positions")
+    if (then := contents.optional(f"{name}.turn.tokens", torch.int64, len(tokens))) is not None:
+        turn = Turn(_read_segment(contents, f"{name}.turn", spec.precise, streams), then)
+        since = (tokens - then).repeat(geometry.heads)
+        fits = spec.window or (turn.recent.lengths <= np.maximum(body.lengths - since, 0)).all()
+        require(spec.recent_tokens and fits and ((then >= 0) & (then <= tokens)).all(), f"{name} has a bad turn")
+        history = history._replace(turn=turn)
     return with_recent(contents, name, history)
 
 

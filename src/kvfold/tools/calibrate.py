@@ -10,10 +10,10 @@ import torch
 
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.hf.loading import load_model, load_tokenizer
-from kvfold.hf.observe import Observation, observe
 from kvfold.hf.plan import context_length, plan_layers, rope_switch, text_config
 from kvfold.hf.prefill import progress_bar
+from kvfold.hf.running.loading import load_model, load_tokenizer
+from kvfold.hf.running.observe import Observation, observe
 from kvfold.hf.scales import is_latent, model_folder
 from kvfold.storage.checkpoint import read_config, tensor_files
 from kvfold.storage.export import copy_with_scales

@@ -7,11 +7,11 @@ import torch
 
 from kvfold.errors import InvalidInput
 from kvfold.hf.cache import Cache
-from kvfold.hf.generation import Answer, stream_answer
 from kvfold.hf.inputs import check_context
 from kvfold.hf.plan import context_length, rope_switch, text_config
 from kvfold.hf.prefill import prefill
-from kvfold.hf.prefix_store import PrefixStore
+from kvfold.hf.reuse.store import PrefixStore
+from kvfold.hf.running.generation import Answer, stream_answer
 from kvfold.tools.prompts import Prompts, shared_length
 
 

@@ -9,7 +9,7 @@ from platformdirs import user_cache_dir
 from kvfold.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from kvfold.hf.prefix_store import PrefixStore
+    from kvfold.hf.reuse.store import PrefixStore
 
 DEFAULT_LIMIT = "5GB"
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -31,7 +31,7 @@ def choose_store(location: str | None, limit: str | None = None) -> StoreChoice:
 
 
 def open_store(location: str | None, limit: str | None = None) -> "PrefixStore":
-    from kvfold.hf.prefix_store import PrefixStore
+    from kvfold.hf.reuse.store import PrefixStore
 
     return PrefixStore(*choose_store(location, limit))
 

@@ -62,8 +62,8 @@ def ask(
     setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
 
     from kvfold.hf.cache import Cache
-    from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-    from kvfold.hf.prefix_store import PrefixStore
+    from kvfold.hf.reuse.store import PrefixStore
+    from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.hf.stats import readable_bytes
     from kvfold.tools.reader import Conversation, Reader
 

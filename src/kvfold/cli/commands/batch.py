@@ -56,7 +56,7 @@ def batch(
         choice = choice._replace(location=os.path.abspath(os.path.expanduser(choice.location)))
     jobs = read_jobs(file, encoding, [model, str(setting), dtype, max_new_tokens])
     with open_results(output, jobs) as results:
-        from kvfold.hf.prefix_store import PrefixStore
+        from kvfold.hf.reuse.store import PrefixStore
         from kvfold.tools.batch.run import run_jobs
         from kvfold.tools.batch.worker import Recipe
 

@@ -49,7 +49,7 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Measure FP8 KV scales on text, and save a copy of the model with them. Or fit latent projections."""
-    from kvfold.hf.loading import quieten_transformers
+    from kvfold.hf.running.loading import quieten_transformers
     from kvfold.tools.calibrate import calibrate as run
 
     quieten_transformers()

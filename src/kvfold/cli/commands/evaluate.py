@@ -74,7 +74,7 @@ def evaluate(
         named.append(flagged)
 
     from kvfold.hf import plan
-    from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
+    from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.tools.evaluation import run
     from kvfold.tools.evaluation.table import recommendation, remarks, table
     from kvfold.tools.evaluation.trials import make_trials

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvfold.errors import KVFoldError
 from kvfold.hf.cache import Cache
-from kvfold.hf.together import can_be_padded, generate_together
+from kvfold.hf.running.together import can_be_padded, generate_together
 from kvfold.tools.batch.results import Outcome
 from kvfold.tools.reader import Conversation, Reader
 

@@ -7,8 +7,8 @@ import torch
 
 from kvfold.errors import KVFoldError
 from kvfold.hf.cache import Cache
-from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-from kvfold.hf.prefix_store import PrefixStore
+from kvfold.hf.reuse.store import PrefixStore
+from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
 from kvfold.tools.batch.questions import answer_questions
 from kvfold.tools.batch.results import Outcome
 from kvfold.tools.reader import Reader

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvfold.errors import InvalidInput
-from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.plan import context_length, text_config
+from kvfold.hf.running.loading import load_model, load_tokenizer
 from kvfold.hf.scales import is_latent
 from kvfold.storage.files import write_file
 from kvfold.storage.projections import FILE_NAME, serialise_projections

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.hf.observe import Observation, observe
 from kvfold.hf.plan import context_length, plan_layers, text_config
 from kvfold.hf.prefill import progress_bar
+from kvfold.hf.running.observe import Observation, observe
 from kvfold.tools.samples import right_padded
 
 _QUERIES_PER_SAMPLE = 256

@@ -12,7 +12,7 @@ from kvfold.backends.base import Softmax
 from kvfold.cache.compression import Observation
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.forward import Handle
-from kvfold.hf.latent import attend_latent
+from kvfold.hf.hooks.latent import attend_latent
 from kvfold.hf.masks import paged_window
 
 # Tensors that models hand to every attention function, and that eager attention ignores too.

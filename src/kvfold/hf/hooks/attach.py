@@ -8,8 +8,9 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvfold.errors import BackendUnavailable, UnsupportedModel
-from kvfold.hf import attention, delta, latent, masks
+from kvfold.hf import delta, masks
 from kvfold.hf.cache import IMPLEMENTATIONS, Cache
+from kvfold.hf.hooks import attention, latent
 from kvfold.hf.overrides import Method, override, restore
 from kvfold.hf.plan import input_device, plan_layers, pretrained_modules, text_config
 from kvfold.hf.scales import is_latent

@@ -7,9 +7,9 @@ from torch import nn
 
 from kvfold.cache.history import History
 from kvfold.hf.plan import pretrained_modules
-from kvfold.hf.prefix_rules import needs_state, paged_histories, paged_layers
 from kvfold.hf.recurrent import Recurrent
-from kvfold.hf.saved_state import add_state, layer_devices, read_state
+from kvfold.hf.reuse.rules import needs_state, paged_histories, paged_layers
+from kvfold.hf.saving.state import add_state, layer_devices, read_state
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import State
 from kvfold.storage.blocks import blank_history, copy_block, make_block

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
-from kvfold.hf.identity import describe_model, digest_json, digest_tensors
 from kvfold.hf.plan import pretrained_modules, rope_switch, text_config
-from kvfold.hf.saved_settings import add_settings
+from kvfold.hf.saving.identity import describe_model, digest_json, digest_tensors
+from kvfold.hf.saving.settings import add_settings
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import State
 from kvfold.policies import KVzip

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from kvfold.errors import InvalidInput
-from kvfold.hf import attention, masks
+from kvfold.hf import masks
 from kvfold.hf.cache import IMPLEMENTATIONS
+from kvfold.hf.hooks import attention
 from kvfold.hf.inputs import check_context
 from kvfold.hf.plan import pretrained_modules, text_config
-from kvfold.hf.prefill import _checked_ids
+from kvfold.hf.prefill import checked_ids
 from kvfold.hf.scales import is_latent
 
 
@@ -54,7 +55,7 @@ def observe(model: Any, input_ids: Tensor, mask: Tensor, see: Callable[[Observat
     outer, config = pretrained_modules(model)[0], text_config(model)
     if config._attn_implementation not in IMPLEMENTATIONS:
         raise InvalidInput("The model is not attached. Call kvfold.attach(model) first.")
-    input_ids, mask = _checked_ids(input_ids, outer).to(outer.device), mask.to(outer.device)
+    input_ids, mask = checked_ids(input_ids, outer).to(outer.device), mask.to(outer.device)
     check_context(config, input_ids.shape[1])
     watcher = _Watcher(outer.config)
 

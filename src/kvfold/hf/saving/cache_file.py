@@ -11,9 +11,9 @@ from kvfold.checks import whole_number
 from kvfold.errors import CacheFileError, InvalidInput
 from kvfold.hf.cache import Cache
 from kvfold.hf.forward import Mode
-from kvfold.hf.identity import describe_model, model_difference
-from kvfold.hf.saved_settings import add_settings, read_settings
-from kvfold.hf.saved_state import add_state, read_state
+from kvfold.hf.saving.identity import describe_model, model_difference
+from kvfold.hf.saving.settings import add_settings, read_settings
+from kvfold.hf.saving.state import add_state, read_state
 from kvfold.hf.settings import Settings
 from kvfold.policies import Policy
 from kvfold.storage.container import START_BYTES, Contents, header_end, parse, serialise, validating

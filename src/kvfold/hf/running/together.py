@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from kvfold.hf.cache import Cache
-from kvfold.hf.forward import _DOCUMENT_TOKENS
-from kvfold.hf.generation import GREEDY
+from kvfold.hf.forward import DOCUMENT_TOKENS
 from kvfold.hf.plan import rope_switch
+from kvfold.hf.running.generation import GREEDY
 
 
 def can_be_padded(cache: Cache, prompt: list[int]) -> bool:
@@ -17,7 +17,7 @@ def can_be_padded(cache: Cache, prompt: list[int]) -> bool:
     return not (
         any(plan.kind == "recurrent" for plan in settings.plans)  # padding passes through their state
         or rope_switch(cache._config) is not None  # the longest row picks the frequencies
-        or (settings.compression and len(prompt) - cache.get_seq_length() >= _DOCUMENT_TOKENS)  # sets off eviction
+        or (settings.compression and len(prompt) - cache.get_seq_length() >= DOCUMENT_TOKENS)  # sets off eviction
     )
 
 

@@ -16,14 +16,14 @@ from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache
-from kvfold.hf.forward import _DOCUMENT_TOKENS
+from kvfold.hf.forward import DOCUMENT_TOKENS
 from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import pretrained_modules, rope_switch
-from kvfold.hf.prefill import _checked_ids, prefill
-from kvfold.hf.prefix_rules import cut, needs_state, shortest_usable, store_key
+from kvfold.hf.plan import input_device, pretrained_modules, rope_switch
+from kvfold.hf.prefill import checked_ids, forget_images, prefill
+from kvfold.hf.reuse.entries import load_prefix, store_prefix
+from kvfold.hf.reuse.rules import cut, needs_state, shortest_usable, store_key
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import State
-from kvfold.hf.stored_prefix import load_prefix, store_prefix
 from kvfold.storage.blocks import BLOCK_TOKENS
 from kvfold.storage.inventory import prune
 from kvfold.storage.locations import open_location
@@ -73,10 +73,11 @@ class PrefixStore:
         """
         cache, outer = Cache(model, **cache_options), pretrained_modules(model)[0]
         cache._check_model(outer)
-        ids = _checked_ids(input_ids, outer)
+        forget_images(outer)
+        ids = checked_ids(input_ids, outer)
         if len(ids) != 1 or not ids.shape[1]:
             raise InvalidInput(f"A store takes one prompt with no padding, [1, tokens], not {list(ids.shape)}.")
-        ids = ids[:, :-1].to(outer.device)
+        ids = ids[:, :-1].to(input_device(outer))
         check_context(cache._config, length := ids.shape[1])
         if not length or (key := _key(model, cache._settings, length)) is None:
             return prefill(model, ids, cache, progress=progress)
@@ -97,7 +98,7 @@ class PrefixStore:
         cache._state = cache._state._replace(reused=(reused := cache._state.seen))
 
         # After a KVzip document, a question is read as generate() would read it, and is not stored.
-        if settings.compression and reused and length - reused < _DOCUMENT_TOKENS:
+        if settings.compression and reused and length - reused < DOCUMENT_TOKENS:
             tokens, earlier = tokens[:reused], []
             branch.shorten(reused)
         else:

@@ -1,0 +1,1 @@
+"""The prefix store, for a model."""

@@ -1,0 +1,1 @@
+"""A cache to and from a file."""
