@@ -19,6 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-heads", type=int, default=8)
     parser.add_argument("--group", type=int, default=4, help="query heads for each KV head")
     parser.add_argument("--head-dim", type=int, default=128)
+    parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--layers", type=int, default=8, help="cycled through, to defeat the processor's cache")
 
 
@@ -49,7 +50,7 @@ def main() -> None:
     layers = range(options.layers)
     k, v = torch.randn(2, options.kv_heads, options.tokens, options.head_dim).bfloat16()
     q = torch.randn(options.kv_heads * options.group, 1, options.head_dim).bfloat16()
-    contenders = peers(q, k, v, options.layers)
+    contenders = {} if options.no_peers else peers(q, k, v, options.layers)
     peer_names, errors = list(contenders), {}
     for format in FORMATS:
         kv = kvfold.PagedKVCache(options.layers, options.kv_heads, options.head_dim, format, dtype=torch.bfloat16)
@@ -61,13 +62,19 @@ def main() -> None:
         contenders[f"read {format}"] = torch.ones(kv.nbytes // 4).sum
 
     times = {name: seconds / options.layers for name, seconds in in_turns(contenders, rounds=9).items()}
-    fastest = min(times[name] for name in peer_names)
+    fastest = min((times[name] for name in peer_names), default=0.0)
     rows = [[name, f"{times[name] * 1e3:.2f}", f"{fastest / times[name]:.1f}", "", ""] for name in peer_names]
     for format in FORMATS:
         seconds, (flat, peaked) = times[format], errors[format]
         share = f"{times[f'read {format}'] / seconds:.0%}"
         rows.append(
-            [f"kvfold {format}", f"{seconds * 1e3:.2f}", f"{fastest / seconds:.1f}", share, f"{flat:.0e}, {peaked:.0e}"]
+            [
+                f"kvfold {format}",
+                f"{seconds * 1e3:.2f}",
+                f"{fastest / seconds:.1f}" if peer_names else "",
+                share,
+                f"{flat:.0e}, {peaked:.0e}",
+            ]
         )
     table(["Kernel", "ms", "Times the fastest peer", "Speed of a plain read", "Error: flat, peaked"], rows)
 

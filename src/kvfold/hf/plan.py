@@ -25,6 +25,10 @@ def pretrained_modules(model: Any) -> list[PreTrainedModel]:
     return modules
 
 
+def outer_model(model: Any) -> PreTrainedModel:
+    return model if isinstance(model, PreTrainedModel) else pretrained_modules(model)[0]
+
+
 def input_device(model: PreTrainedModel) -> torch.device:
     """An offloaded model's weights are on the meta device between passes."""
     if model.device.type != "meta":
@@ -34,11 +38,11 @@ def input_device(model: PreTrainedModel) -> torch.device:
 
 
 def text_config(model: Any) -> Any:
-    return pretrained_modules(model)[0].config.get_text_config(decoder=True)
+    return outer_model(model).config.get_text_config(decoder=True)
 
 
 def plan_layers(model: Any) -> tuple[LayerPlan, ...]:
-    outer = pretrained_modules(model)[0]
+    outer = outer_model(model)
     name = type(outer).__name__
     if outer.config.is_encoder_decoder:
         raise UnsupportedModel(f"{name} has an encoder, and kvfold is for decoder-only models. Use a stock cache.")
@@ -47,7 +51,8 @@ def plan_layers(model: Any) -> tuple[LayerPlan, ...]:
     except (AttributeError, TypeError, ValueError) as error:
         raise UnsupportedModel(f"{name} does not describe its layers ({error}). Use a stock cache.") from error
     plans: list[LayerPlan] = []
-    recurrent = {layer.layer_idx for layer in delta_layers(outer)}
+    is_hybrid = any(kind == "linear_attention" for kind, _ in layers)
+    recurrent = {layer.layer_idx for layer in delta_layers(outer)} if is_hybrid else set()
     for kind, options in layers:
         if kind == "dummy":
             plans.append(LayerPlan("none"))

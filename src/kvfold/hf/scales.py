@@ -32,7 +32,7 @@ def model_folder(name: str) -> Path | None:
 
 def is_latent(module: Any) -> bool:
     """Whether this is an MLA module, which caches a latent and a rotary key."""
-    return hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj")
+    return hasattr(type(module), "expand_kv") and hasattr(module, "kv_b_proj")
 
 
 def checkpoint_scales(model: Any) -> Scales | None:

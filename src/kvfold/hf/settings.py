@@ -51,6 +51,7 @@ class Settings:
     ) -> "Settings":
         plans, names = plan_layers(model), parse_format(format)
         layers = [index for index, plan in enumerate(plans) if plan.kind == "attention"]
+        is_hybrid = any(plan.kind == "recurrent" for plan in plans)
         has_mla = any(map(is_latent, model.modules()))
         if has_mla and (prune is not None or latent is not None):
             raise InvalidInput("This model caches latents already, so prune= and latent= do not apply. Leave them out.")
@@ -69,7 +70,7 @@ class Settings:
             _compression(evict, prune, tuple(layer for layer in layers if not plans[layer].window)),
             projections,
             has_mla,
-            SnapshotRule.of(snapshot_interval, snapshot_bytes, state_bytes(model)),
+            SnapshotRule.of(snapshot_interval, snapshot_bytes, state_bytes(model) if is_hybrid else 0),
         )
 
     def compresses(self, layer: int) -> bool:
