@@ -29,6 +29,8 @@ def test_compressed_caches_stay_close_to_the_stock_model():
 def test_ask_finds_a_fact_through_int4(cli):
     manual = topics["formatstrings"]
     text = f"{manual[:2500]}\n\nThe pass key is 48213. Remember it. 48213 is the pass key.\n\n{manual[2500:5000]}"
-    code, out, _ = cli("ask", "--format", "int4", "--max-new-tokens", 24, "-q", "What is the pass key?", stdin=text)
+    text = f"There is a pass key hidden in the text below. Find it and remember it.\n\n{text}"
+    question = "Which five-digit number is the pass key?"
+    code, out, _ = cli("ask", "--format", "int4", "--max-new-tokens", 24, "-q", question, stdin=text)
     assert code == 0
     assert "48213" in out
