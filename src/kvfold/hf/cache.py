@@ -1,6 +1,5 @@
 """The cache that transformers sees."""
 
-import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +23,7 @@ from kvfold.hf.forward import ForwardPass, Mode
 from kvfold.hf.inputs import check_length, read_inputs
 from kvfold.hf.layers import layer_view
 from kvfold.hf.masks import PagedLength
-from kvfold.hf.plan import input_device, pretrained_modules, text_config
+from kvfold.hf.plan import input_device, last_logits_only, pretrained_modules, text_config
 from kvfold.hf.settings import Scales, Settings
 from kvfold.hf.settle import apply_change, plan_changes
 from kvfold.hf.state import State
@@ -280,7 +279,7 @@ class Cache(transformers.Cache):
     def _replay(self, forward: ForwardPass, ids: list[int], position: int) -> None:
         model = self._outer_model()
         assert model is not None
-        options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        options = last_logits_only(model)
         tokens = torch.tensor([ids], device=input_device(model))
         positions = torch.arange(position, position + len(ids), device=tokens.device)[None]
         with self._running(forward):

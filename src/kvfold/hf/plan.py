@@ -1,5 +1,6 @@
 """What a model's configuration asks of its cache."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,11 @@ def input_device(model: PreTrainedModel) -> torch.device:
         return model.device
     hook = getattr(model.get_input_embeddings(), "_hf_hook", None)
     return torch.device(getattr(hook, "execution_device", None) or "cpu")
+
+
+def last_logits_only(model: PreTrainedModel) -> dict[str, Any]:
+    """Options for a bare forward pass, which would otherwise compute logits for every token."""
+    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
 
 def text_config(model: Any) -> Any:

@@ -1,6 +1,5 @@
 """Feeds a long prompt in chunks."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.cache import Cache
 from kvfold.hf.forward import Chunk, Mode
 from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import input_device, pretrained_modules, rope_switch
+from kvfold.hf.plan import input_device, last_logits_only, outer_model, pretrained_modules, rope_switch
 
 
 @torch.no_grad()
@@ -33,7 +32,7 @@ def prefill(
     """
     if not isinstance(cache, Cache):
         raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
-    outer = pretrained_modules(model)[0]
+    outer = outer_model(model)
     cache._check_model(outer)
     input_ids = checked_ids(input_ids, outer).to(input_device(outer))
     mask = _whole_mask(cache, input_ids, attention_mask)
@@ -43,8 +42,7 @@ def prefill(
 
     if not seen:
         forget_images(outer)
-    accepted = inspect.signature(outer.forward).parameters
-    options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+    options = last_logits_only(outer)
     positions = None if mask.all() else (mask.cumsum(1) - 1).clamp(min=0)
     prompt = [row[real.bool()].tolist() for row, real in zip(input_ids, mask[:, seen:], strict=True)]
     with cache._all_or_nothing(), progress_bar(progress) as bar:

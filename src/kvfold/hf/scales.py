@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from kvfold.errors import InvalidInput
-from kvfold.hf.plan import plan_layers, pretrained_modules
+from kvfold.hf.plan import outer_model, plan_layers
 from kvfold.storage.checkpoint import CONFIG, tensor_files
 from kvfold.storage.scales import Scales, scales_in
 
@@ -37,7 +37,7 @@ def is_latent(module: Any) -> bool:
 
 def checkpoint_scales(model: Any) -> Scales | None:
     """The scales of each layer that stores keys; None if the checkpoint has none, or the model has no folder."""
-    outer = pretrained_modules(model)[0]
+    outer = outer_model(model)
     if outer not in _KNOWN:
         _KNOWN[outer] = _read(outer)
     return _KNOWN[outer]

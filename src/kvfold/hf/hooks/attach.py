@@ -12,7 +12,7 @@ from kvfold.hf import delta, masks
 from kvfold.hf.cache import IMPLEMENTATIONS, Cache
 from kvfold.hf.hooks import attention, latent
 from kvfold.hf.overrides import Method, override, restore
-from kvfold.hf.plan import input_device, plan_layers, pretrained_modules, text_config
+from kvfold.hf.plan import input_device, outer_model, plan_layers, pretrained_modules, text_config
 from kvfold.hf.scales import is_latent
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -61,7 +61,7 @@ def attach(model: Model) -> Model:
 
 def detach(model: Model) -> Model:
     """Undoes `attach`. A model that is not attached is left alone."""
-    outer, config = pretrained_modules(model)[0], text_config(model)
+    outer, config = outer_model(model), text_config(model)
     if _ORIGINAL in vars(outer):
         original = vars(outer).pop(_ORIGINAL)
         if config._attn_implementation in IMPLEMENTATIONS:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from torch import nn
 
 from kvfold.cache.history import History
-from kvfold.hf.plan import pretrained_modules
+from kvfold.hf.plan import outer_model
 from kvfold.hf.recurrent import Recurrent
 from kvfold.hf.reuse.rules import needs_state, paged_histories, paged_layers
 from kvfold.hf.saving.state import add_state, layer_devices, read_state
@@ -44,7 +44,7 @@ def load_prefix(branch: Branch, model: nn.Module, settings: Settings, shortest: 
 def store_prefix(branch: Branch, model: nn.Module, settings: Settings, state: State, earlier: Iterable[State]) -> bool:
     """`earlier` are points on the way to `state` to resume from. Returns whether anything was new."""
     histories = paged_histories(settings, state)
-    labels = {"model": pretrained_modules(model)[0].name_or_path, "setting": _label(settings)}
+    labels = {"model": outer_model(model).name_or_path, "setting": _label(settings)}
 
     def block(start: int) -> tuple[Contents, int]:
         contents, stop = make_block(histories, start, state.seen)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
-from kvfold.hf.plan import pretrained_modules, rope_switch, text_config
+from kvfold.hf.plan import outer_model, rope_switch, text_config
 from kvfold.hf.saving.identity import describe_model, digest_json, digest_tensors
 from kvfold.hf.saving.settings import add_settings
 from kvfold.hf.settings import Settings
@@ -18,7 +18,7 @@ from kvfold.storage.container import Contents
 
 def store_key(model: nn.Module, settings: Settings, length: int) -> str:
     """Everything but the tokens that the cache of `length` tokens depends on."""
-    outer, switch, contents = pretrained_modules(model)[0], rope_switch(text_config(model)), Contents()
+    outer, switch, contents = outer_model(model), rope_switch(text_config(model)), Contents()
     add_settings(contents, settings)
     device = outer.device.type
     return digest_json(

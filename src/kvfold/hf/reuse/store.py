@@ -18,7 +18,7 @@ from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache
 from kvfold.hf.forward import DOCUMENT_TOKENS
 from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import input_device, pretrained_modules, rope_switch
+from kvfold.hf.plan import input_device, outer_model, rope_switch
 from kvfold.hf.prefill import checked_ids, forget_images, prefill
 from kvfold.hf.reuse.entries import load_prefix, store_prefix
 from kvfold.hf.reuse.rules import cut, needs_state, shortest_usable, store_key
@@ -71,7 +71,7 @@ class PrefixStore:
 
         A store that fails costs a warning and the time to compute the cache.
         """
-        cache, outer = Cache(model, **cache_options), pretrained_modules(model)[0]
+        cache, outer = Cache(model, **cache_options), outer_model(model)
         cache._check_model(outer)
         forget_images(outer)
         ids = checked_ids(input_ids, outer)

@@ -1,6 +1,5 @@
 """Shows each layer's queries, keys and values as the cache gets them: after RoPE and key norm."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from kvfold.hf import masks
 from kvfold.hf.cache import IMPLEMENTATIONS
 from kvfold.hf.hooks import attention
 from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import pretrained_modules, text_config
+from kvfold.hf.plan import last_logits_only, outer_model, text_config
 from kvfold.hf.prefill import checked_ids
 from kvfold.hf.scales import is_latent
 
@@ -52,7 +51,7 @@ def observe(model: Any, input_ids: Tensor, mask: Tensor, see: Callable[[Observat
 
     Recurrent layers and layers that read another's keys store none, and are not shown.
     """
-    outer, config = pretrained_modules(model)[0], text_config(model)
+    outer, config = outer_model(model), text_config(model)
     if config._attn_implementation not in IMPLEMENTATIONS:
         raise InvalidInput("The model is not attached. Call kvfold.attach(model) first.")
     input_ids, mask = checked_ids(input_ids, outer).to(outer.device), mask.to(outer.device)
@@ -66,7 +65,7 @@ def observe(model: Any, input_ids: Tensor, mask: Tensor, see: Callable[[Observat
             queries, keys, values = (_real_tokens(x, mask) for x in tensors)
             see(Observation(layer, queries, keys, values, is_latent(module)))
 
-    options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(outer.forward).parameters else {}
+    options = last_logits_only(outer)
     with _listening(outer, config, listen):
         model(input_ids=input_ids, attention_mask=mask.long(), cache=watcher, use_cache=True, **options)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvfold.errors import UnsupportedModel
-from kvfold.hf.plan import pretrained_modules, text_config
+from kvfold.hf.plan import outer_model, text_config
 from kvfold.storage.container import bytes_of
 
 # These never change a key or a value. The dtype is that of the weights themselves.
@@ -24,7 +24,7 @@ _device_digests = WeakIdKeyDictionary()
 
 
 def describe_model(model: nn.Module) -> dict[str, Any]:
-    outer = pretrained_modules(model)[0]
+    outer = outer_model(model)
     tensors = [x for x in outer.state_dict(keep_vars=True).values() if isinstance(x, Tensor)]
     adapters = [
         [getattr(module, key, None) for key in _ADAPTER_STATE]

@@ -12,7 +12,7 @@ from kvfold.cache.history import History
 from kvfold.cache.spec import Geometry
 from kvfold.checks import whole_number
 from kvfold.hf.delta import delta_layers
-from kvfold.hf.plan import pretrained_modules
+from kvfold.hf.plan import outer_model
 from kvfold.hf.recurrent import Recurrent, Snapshot
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import Layer, State
@@ -84,7 +84,7 @@ def read_state(
 
 def layer_devices(model: nn.Module) -> dict[int, torch.device]:
     """A model may be spread over several."""
-    outer = pretrained_modules(model)[0]
+    outer = outer_model(model)
     devices = dict.fromkeys(range(outer.config.get_text_config(decoder=True).num_hidden_layers), outer.device)
     if len(set(getattr(outer, "hf_device_map", {}).values())) > 1:
         for module in outer.get_decoder().modules():
