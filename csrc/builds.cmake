@@ -1,7 +1,6 @@
-# Compiles each kernel source once per instruction set, each in a namespace of its own.
+# Compiles the kernels once per instruction set, each in a namespace of its own.
 function(kvfold_add_build name)
-  add_library(kernels_${name} OBJECT
-    ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/build.cpp ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/delta/build.cpp)
+  add_library(kernels_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/build.cpp)
   target_compile_definitions(kernels_${name} PRIVATE KVFOLD_BUILD=${name})
   # No contraction: every build has to round as the reference encoder does.
   target_compile_options(kernels_${name} PRIVATE

@@ -5,7 +5,7 @@
 #include "runtime.h"
 
 namespace kvfold {
-void bind_pages(nanobind::module_& module);
+void bind_attention(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
 }
 
@@ -14,8 +14,8 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // caches may outlive the module at exit
   module.def("supported_builds", supported_builds);
   module.def("select_build", select_build);
-  module.def("current_build", [] { return kernels().name; });
+  module.def("current_build", [] { return current_build().name; });
   module.def("use_torch_threads", use_torch_threads);
-  bind_pages(module);
+  bind_attention(module);
   bind_delta_rule(module);
 }

@@ -12,15 +12,15 @@
 
 namespace kvfold {
 
-namespace portable { extern const Kernels kernels; }
-namespace neon { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
+namespace portable { extern const Build build; }
+namespace neon { extern const Build build; }
+namespace avx2 { extern const Build build; }
+namespace avx512 { extern const Build build; }
 
 namespace {
 
-std::vector<const Kernels*> runnable() {
-  std::vector<const Kernels*> builds;
+std::vector<const Build*> runnable() {
+  std::vector<const Build*> builds;
 #if defined(__x86_64__)
   __builtin_cpu_init();
   unsigned a, b, features, d;
@@ -29,16 +29,16 @@ std::vector<const Kernels*> runnable() {
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vnni"))
-    builds.push_back(&avx512::kernels);
-  if (has_avx2) builds.push_back(&avx2::kernels);
+    builds.push_back(&avx512::build);
+  if (has_avx2) builds.push_back(&avx2::build);
 #elif defined(__aarch64__)
-  builds.push_back(&neon::kernels);
+  builds.push_back(&neon::build);
 #endif
-  builds.push_back(&portable::kernels);
+  builds.push_back(&portable::build);
   return builds;
 }
 
-std::atomic<const Kernels*> selected{runnable().front()};
+std::atomic<const Build*> selected{runnable().front()};
 
 // From PyTorch's stable C interface, 2.10 and later.
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
@@ -50,17 +50,17 @@ constexpr double kOperationsPerWorker = 1 << 17;
 
 std::vector<std::string> supported_builds() {
   std::vector<std::string> names;
-  for (const Kernels* build : runnable()) names.emplace_back(build->name);
+  for (const Build* build : runnable()) names.emplace_back(build->name);
   return names;
 }
 
 void select_build(const std::string& name) {
-  for (const Kernels* build : runnable())
+  for (const Build* build : runnable())
     if (name == build->name) return selected.store(build);
   throw std::invalid_argument("this processor cannot run the build '" + name + "'");
 }
 
-const Kernels& kernels() { return *selected.load(); }
+const Build& current_build() { return *selected.load(); }
 
 bool use_torch_threads(const std::string& library) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD);

@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "types.h"
+#include "build.h"
 
 namespace kvfold {
 
 // The builds that this processor can run, fastest first.
 std::vector<std::string> supported_builds();
 void select_build(const std::string& name);
-const Kernels& kernels();
+const Build& current_build();
 
 // Finds PyTorch's thread pool in a library that is already loaded. Until then, work is serial.
 bool use_torch_threads(const std::string& library);

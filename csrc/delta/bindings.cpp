@@ -1,17 +1,11 @@
 // The Python side of the delta rule. Every shape is checked here, so the kernels can trust their descriptors.
 #include <algorithm>
-#include <cstring>
 
 #include "../arrays.h"
 #include "../runtime.h"
 #include "types.h"
 
 namespace kvfold {
-
-namespace portable { extern const DeltaKernel delta_kernel; }
-namespace neon { extern const DeltaKernel delta_kernel; }
-namespace avx2 { extern const DeltaKernel delta_kernel; }
-namespace avx512 { extern const DeltaKernel delta_kernel; }
 
 namespace {
 
@@ -28,16 +22,6 @@ uint8_t* scratch_of(size_t bytes) {
   thread_local std::vector<Line> lines;
   if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
   return lines.front().bytes;
-}
-
-const DeltaKernel& current_kernel() {
-#if defined(__x86_64__)
-  for (const DeltaKernel* kernel : {&avx512::delta_kernel, &avx2::delta_kernel})
-    if (!std::strcmp(kernel->build, kernels().name)) return *kernel;
-#elif defined(__aarch64__)
-  if (!std::strcmp(neon::delta_kernel.build, kernels().name)) return neon::delta_kernel;
-#endif
-  return portable::delta_kernel;
 }
 
 template <class Tensor> void require_shape(const Tensor& tensor, std::initializer_list<int64_t> shape) {
@@ -83,7 +67,7 @@ void delta_rule(Operand q, Operand k, Operand v, Operand g, Operand beta, nb::ha
   if (initial.is_valid()) require_shape(initial, {rows, heads, key_width, value_width});
   const Heads queries(q), keys(k), values(v), gates(g), betas(beta), outputs(output);
 
-  const DeltaKernel& kernel = current_kernel();
+  const DeltaKernel& kernel = current_build().delta;
   const DeltaRule rule{tokens, int32_t(key_width), int32_t(value_width), scale, g.ndim() == 4, normalize};
   const int64_t states = rows * heads, state_size = key_width * value_width;
   const int64_t most_parts = (value_width + kDeltaSplit - 1) / kDeltaSplit;

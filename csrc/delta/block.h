@@ -5,7 +5,7 @@
 // Decays are only ever multiplied together, so no strength of gate can overflow.
 #pragma once
 
-#include "../kernels/codecs.h"
+#include "../simd/codecs.h"
 #include "types.h"
 
 namespace kvfold::KVFOLD_BUILD::delta {

@@ -25,7 +25,6 @@ struct DeltaTask {
 };
 
 struct DeltaKernel {
-  const char* build;
   size_t (*scratch_bytes)(int key_width, int width);  // a multiple of 64
   void (*run)(const DeltaRule&, const DeltaTask&, void* scratch);  // aligned to 64
 };

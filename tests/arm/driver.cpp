@@ -5,14 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "delta/types.h"
+#include "attention/schedule.h"
 #include "runtime.h"
-#include "schedule.h"
-
-namespace kvfold {
-namespace portable { extern const DeltaKernel delta_kernel; }
-namespace neon { extern const DeltaKernel delta_kernel; }
-}  // namespace kvfold
 
 using namespace kvfold;
 
@@ -68,5 +62,5 @@ int main(int count, char** arguments) {
   for (int i = 3; i < count; ++i) sizes.push_back(atoi(arguments[i]));
   select_build(build);
   if (kernel == "attend") attend(sizes);
-  else delta(build == "neon" ? neon::delta_kernel : portable::delta_kernel, sizes);
+  else delta(current_build().delta, sizes);
 }

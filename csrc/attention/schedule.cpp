@@ -4,7 +4,7 @@
 #include <atomic>
 #include <memory>
 
-#include "runtime.h"
+#include "../runtime.h"
 
 namespace kvfold {
 namespace {
@@ -73,10 +73,10 @@ int64_t run_appends(const std::vector<Append>& appends) {
     // Quantising one token costs as much as a full vector of them.
     operations += 32.0 * plane.width * (plane.scales < 0 ? job.count : std::max<int64_t>(job.count, 8));
   }
-  const Kernels& build = kernels();
+  const AttentionKernels& kernels = current_build().attention;
   std::atomic<int64_t> clipped{0};
   parallel_for(appends.size(), worker_count(appends.size(), operations), [&](int64_t task, int) {
-    if (const int64_t count = build.append(appends[task])) clipped += count;
+    if (const int64_t count = kernels.append(appends[task])) clipped += count;
   });
   return clipped;
 }
@@ -116,9 +116,9 @@ void run_attention(const Softmax& softmax, const std::vector<Stream>& streams) {
     }
   }
 
-  const Kernels& build = kernels();
+  const AttentionKernels& kernels = current_build().attention;
   const int workers = worker_count(plan.size(), operations);
-  const size_t scratch_floats = build.scratch_bytes(softmax, most_rows) / sizeof(float) + 1;
+  const size_t scratch_floats = kernels.scratch_bytes(softmax, most_rows) / sizeof(float) + 1;
   const size_t worker_floats = scratch_floats + most_rows * row_floats + 32;
   const std::unique_ptr<float[]> memory(new float[workers * worker_floats + split_floats]);
   std::vector<std::atomic<int>> finished(splits.size());
@@ -128,8 +128,8 @@ void run_attention(const Softmax& softmax, const std::vector<Stream>& streams) {
     float* scratch = memory.get() + worker * worker_floats;
     float* partials = split < 0 ? scratch + scratch_floats : memory.get() + workers * worker_floats + splits[split].partials;
     const int count = split < 0 ? 1 : splits[split].count;
-    build.attend(softmax, task, scratch, partials + part * task.rows * row_floats);
-    if (split < 0 || ++finished[split] == count) build.merge(softmax, task, partials, count);
+    kernels.attend(softmax, task, scratch, partials + part * task.rows * row_floats);
+    if (split < 0 || ++finished[split] == count) kernels.merge(softmax, task, partials, count);
   });
 }
 
@@ -153,13 +153,13 @@ void run_weighing(const Softmax& softmax, const std::vector<Stream>& streams, bo
   }
   if (blocks.empty()) return;
 
-  const Kernels& build = kernels();
+  const AttentionKernels& kernels = current_build().attention;
   const int workers = worker_count(std::max(blocks.size(), ranges.size()), operations);
-  const size_t scratch_bytes = build.scratch_bytes(softmax, block_rows);
+  const size_t scratch_bytes = kernels.scratch_bytes(softmax, block_rows);
   const std::unique_ptr<uint8_t[]> scratch(new uint8_t[workers * scratch_bytes]);
   std::vector<float> normalisers(2 * blocks.size() * block_rows);
   parallel_for(blocks.size(), workers, [&](int64_t block, int worker) {
-    build.normalise(softmax, blocks[block], &scratch[worker * scratch_bytes], &normalisers[2 * block * block_rows]);
+    kernels.normalise(softmax, blocks[block], &scratch[worker * scratch_bytes], &normalisers[2 * block * block_rows]);
   });
   parallel_for(ranges.size(), workers, [&](int64_t index, int worker) {
     const Range& range = ranges[index];
@@ -167,7 +167,7 @@ void run_weighing(const Softmax& softmax, const std::vector<Stream>& streams, bo
       Task task = blocks[block];
       task.begin = std::max(task.begin, range.begin);
       task.end = std::min(task.end, range.begin + kRangeTokens);
-      build.weigh(softmax, task, &scratch[worker * scratch_bytes], &normalisers[2 * block * block_rows], by_maximum);
+      kernels.weigh(softmax, task, &scratch[worker * scratch_bytes], &normalisers[2 * block * block_rows], by_maximum);
     }
   });
 }

@@ -2,7 +2,8 @@
 // T is a float for one vector, or Floats for one vector in each lane.
 #pragma once
 
-#include "simd.h"
+#include "../simd/vectors.h"
+#include "types.h"
 
 namespace kvfold::KVFOLD_BUILD {
 

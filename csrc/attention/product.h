@@ -3,7 +3,7 @@
 // horizontal sum.
 #pragma once
 
-#include "codecs.h"
+#include "../simd/codecs.h"
 
 namespace kvfold::KVFOLD_BUILD {
 

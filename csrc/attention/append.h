@@ -2,7 +2,7 @@
 // same bytes as `kvfold/formats/codecs.py`.
 #pragma once
 
-#include "codecs.h"
+#include "../simd/codecs.h"
 #include "rotation.h"
 
 namespace kvfold::KVFOLD_BUILD {

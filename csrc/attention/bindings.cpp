@@ -7,7 +7,7 @@
 #include <deque>
 #include <memory>
 
-#include "arrays.h"
+#include "../arrays.h"
 #include "schedule.h"
 
 using namespace nanobind::literals;
@@ -297,7 +297,7 @@ void weigh(const nb::tuple& job, size_t value_width, bool by_maximum, size_t hea
 
 }  // namespace
 
-void bind_pages(nb::module_& module) {
+void bind_attention(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int, int, int, int, int, int32_t>())
       .def("set_slab", &Pool::set_slab, "index"_a, "memory"_a.none())

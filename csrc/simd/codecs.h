@@ -1,7 +1,7 @@
 // One traits type for each codec, and conversions from and to the caller's dtypes.
 #pragma once
 
-#include "simd.h"
+#include "vectors.h"
 
 namespace kvfold::KVFOLD_BUILD {
 

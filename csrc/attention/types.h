@@ -1,0 +1,83 @@
+// Descriptors of pages and of attention over them. As in ../types.h, no function bodies.
+#pragma once
+
+#include "../types.h"
+
+namespace kvfold {
+
+constexpr int kMaxWidth = 576;
+constexpr int kMaxPageTokens = 64;
+// Vector loads may run this far past the last page of a slab.
+constexpr int kSlabSlack = 64;
+
+// The keys or the values of a page. Offsets are in bytes, and -1 where the codec has no such part.
+struct Plane {
+  Codec codec;
+  int32_t width;
+  int32_t padded_width;
+  int32_t code_bytes;
+  int32_t codes, scales, centre, page_scale;
+};
+
+struct Layout {
+  Plane keys, values;
+  int32_t page_tokens;
+  int32_t page_bytes;
+};
+
+// Encodes `count` tokens of one plane of one head after the `stored` tokens that `pages` hold.
+struct Append {
+  const Layout* layout;
+  bool is_keys;
+  uint8_t* const* pages;
+  int64_t stored, count;
+  Rows source;
+  float fixed_scale;    // FP8 only; 0 asks for a scale per token
+  const float* centre;  // for pages opened here; null predicts it from the page before
+};
+
+// The slots [start, stop) of `pages`.
+struct Run {
+  const Layout* layout;
+  uint8_t* const* pages;
+  int64_t start, stop;
+  const int32_t* channels;  // the query channels that pruned keys kept, or null
+};
+
+// One KV head's tokens, and the queries of its group. Row r is query r / group of head r % group.
+struct Stream {
+  const Run* runs;
+  int32_t run_count;
+  int64_t tokens, queries;
+  Rows query, output;
+  const float* sinks;
+};
+
+struct Softmax {
+  int32_t group, query_width, value_width;
+  bool latent;  // the values also serve as the first channels of the keys
+  float scale, softcap;
+  int64_t window;
+};
+
+// Some rows of a stream over its tokens [begin, end).
+struct Task {
+  const Stream* stream;
+  int64_t first_row;
+  int32_t rows;
+  int64_t begin, end;
+};
+
+// A partial result has, for each row, its largest score, its denominator and its weighted values.
+constexpr int kPartialHeader = 2;
+
+struct AttentionKernels {
+  int64_t (*append)(const Append&);  // returns the number of clipped values
+  size_t (*scratch_bytes)(const Softmax&, int rows);
+  void (*attend)(const Softmax&, const Task&, void* scratch, float* partial);
+  void (*merge)(const Softmax&, const Task&, const float* partials, int count);
+  void (*normalise)(const Softmax&, const Task&, void* scratch, float* normalisers);
+  void (*weigh)(const Softmax&, const Task&, void* scratch, const float* normalisers, bool by_maximum);
+};
+
+}  // namespace kvfold

@@ -1,0 +1,19 @@
+// One instruction set's build of every kernel. CMake compiles this file once for each.
+#include "build.h"
+
+#include "attention/append.h"
+#include "attention/attend.h"
+#include "attention/weigh.h"
+#include "delta/recurrence.h"
+
+#define KVFOLD_QUOTE(name) #name
+#define KVFOLD_NAME(name) KVFOLD_QUOTE(name)
+
+namespace kvfold::KVFOLD_BUILD {
+
+extern const Build build;
+const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
+                     {append, scratch_bytes, attend, merge, normalise, weigh},
+                     {delta::scratch_bytes, delta::run}};
+
+}  // namespace kvfold::KVFOLD_BUILD
