@@ -8,7 +8,7 @@ from common import in_turns, load, start, table, texts, token_ids, watching
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import kvfold
-from kvfold.hf.forward import ForwardPass
+from kvfold.hf.passes.forward import ForwardPass
 from kvfold.pages import Allocator
 
 TOKENS, BUDGET, CHUNK = 8000, 1024, 512

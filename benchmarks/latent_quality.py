@@ -13,11 +13,11 @@ from transformers import AutoTokenizer
 
 import kvfold
 from kvfold.storage.projections import serialise_projections
-from kvfold.tools.corpus import calibration_corpus, evaluation_corpus
-from kvfold.tools.latent.fit import fit_projections
-from kvfold.tools.latent.moments import measure_moments
-from kvfold.tools.samples import take_samples
+from kvfold.tools.calibration.fit import fit_projections
+from kvfold.tools.calibration.moments import measure_moments
 from kvfold.tools.setting import Setting
+from kvfold.tools.texts.corpus import calibration_corpus, evaluation_corpus
+from kvfold.tools.texts.samples import take_samples
 
 SCORED, SAMPLE_TOKENS = 128, 512
 SETTINGS = (

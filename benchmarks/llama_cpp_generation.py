@@ -20,7 +20,7 @@ from llama_cpp_peer import GGML_TYPES
 
 import kvfold
 from kvfold.backends.native import NativeBackend
-from kvfold.hf.forward import ForwardPass
+from kvfold.hf.passes.forward import ForwardPass
 
 # The cache's type, and whether flash attention is on; quantised values need it.
 PEER_SETTINGS = [("f16", False), ("f16", True), ("q8_0", True)]

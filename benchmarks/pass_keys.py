@@ -31,7 +31,7 @@ def main() -> None:
             savings.append(cache.stats().uncompressed_nbytes / cache.nbytes)
             if not options.in_prompt:
                 bench.model(torch.tensor([trial.question[:-1]]), cache=cache)
-            found += bench._answers(cache, [trial])
+            found += bench.finds_keys(cache, [trial])
         marks = "".join("-+"[each] for each in found)
         print(f"| `{setting}` | {min(savings):.1f} | {sum(found)} | `{marks}` |", flush=True)
 

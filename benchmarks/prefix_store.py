@@ -12,8 +12,8 @@ from common import in_turns, load, start, table, texts, token_ids
 
 import kvfold
 from kvfold.storage.container import Contents
-from kvfold.storage.locations import open_location
-from kvfold.storage.prefix_tree import Branch
+from kvfold.storage.prefixes.locations import open_location
+from kvfold.storage.prefixes.tree import Branch
 
 
 def first_token(model, ids, cache):

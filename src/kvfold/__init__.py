@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from kvfold.hf.reuse.store import PrefixStore
     from kvfold.hf.stats import CacheStats
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
-    from kvfold.storage.scales import read_fp8_scales
-    from kvfold.tools.calibrate import calibrate
+    from kvfold.storage.checkpoints.scales import read_fp8_scales
+    from kvfold.tools.calibration.scales import calibrate
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
@@ -40,11 +40,11 @@ _HOMES = {
     "WebGPUState": "delta.webgpu_state",
     "attach": "hf.hooks.attach",
     "attention": "cache.dense",
-    "calibrate": "tools.calibrate",
+    "calibrate": "tools.calibration.scales",
     "detach": "hf.hooks.attach",
     "gated_delta_rule": "delta.rule",
     "prefill": "hf.prefill",
-    "read_fp8_scales": "storage.scales",
+    "read_fp8_scales": "storage.checkpoints.scales",
 }
 
 __all__ = [

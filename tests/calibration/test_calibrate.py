@@ -14,9 +14,9 @@ from models import FAMILIES, HYBRIDS, assert_close, build, logits, pair, prompt
 
 import kvfold
 from kvfold.hf.running.observe import observe
-from kvfold.storage import export
-from kvfold.tools.calibrate import largest_magnitudes
-from kvfold.tools.samples import right_padded
+from kvfold.storage.checkpoints import export
+from kvfold.tools.calibration.scales import largest_magnitudes
+from kvfold.tools.texts.samples import right_padded
 
 SAMPLES = list(map(encode, DOCUMENTS))
 

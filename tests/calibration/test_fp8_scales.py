@@ -14,8 +14,8 @@ from oracle import relative_error
 from safetensors.torch import save_file
 
 import kvfold
-from kvfold.hf.scales import checkpoint_scales
-from kvfold.storage.schemes import Scheme
+from kvfold.hf.model.scales import checkpoint_scales
+from kvfold.storage.checkpoints.schemes import Scheme
 
 NAMINGS = [
     ("self_attn.kv_scale", "self_attn.kv_scale", (), torch.float32),

@@ -6,7 +6,8 @@ from models import pair, prompt
 
 from kvfold import PrefixStore
 from kvfold.errors import InvalidInput
-from kvfold.tools.stores import choose_store, parse_size
+from kvfold.sizes import parse_size
+from kvfold.tools.stores import choose_store
 
 
 @pytest.fixture

@@ -348,7 +348,7 @@ def test_a_row_that_sits_out_a_chunk_is_still_scored(model, real, options):
 
 
 def test_an_interrupted_compaction_changes_nothing(model, monkeypatch):
-    from kvfold.hf import cache as module
+    from kvfold.hf.passes import transactions as module
 
     cache, apply = (
         kvfold.prefill(model, prompt(64), kvfold.Cache(model, evict=kvfold.H2O(budget=64))),

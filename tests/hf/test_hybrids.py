@@ -7,7 +7,8 @@ import torch
 from models import HYBRIDS, assert_close, assert_same, build, generate, logits, pair, prompt
 
 import kvfold
-from kvfold.hf import delta
+from kvfold.hf.hooks import delta
+from kvfold.hf.model.parts import state_bytes
 
 pytestmark = pytest.mark.parametrize("family", HYBRIDS)
 
@@ -57,7 +58,7 @@ def test_a_crop_needs_a_snapshot_and_otherwise_changes_nothing(family):
 
 def test_snapshots_are_counted_and_stay_under_their_budget(family):
     model = pair(family)[1]
-    size, bare = delta.state_bytes(model), fed(model, prompt(500), snapshot_bytes=0)
+    size, bare = state_bytes(model), fed(model, prompt(500), snapshot_bytes=0)
     assert bare._state.unpaged_bytes == size
     cache = kvfold.Cache(model, "exact", snapshot_interval=8, snapshot_bytes=4 * size)
     for part in prompt(500).split(50, 1):

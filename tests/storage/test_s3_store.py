@@ -12,7 +12,7 @@ from moto.server import ThreadedMotoServer
 from storage_cases import continuation
 
 from kvfold import PrefixStore
-from kvfold.storage.locations import open_location
+from kvfold.storage.prefixes.locations import open_location
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 URL = "s3://caches/team"

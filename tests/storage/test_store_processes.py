@@ -10,8 +10,8 @@ import torch
 from models import assert_close, logits, pair, prompt
 
 from kvfold import PrefixStore
-from kvfold.storage import inventory
-from kvfold.storage.locations import open_location
+from kvfold.storage.prefixes import inventory
+from kvfold.storage.prefixes.locations import open_location
 
 # The workers are forked after the imports, which take longer than all the rest.
 _WORKERS = """

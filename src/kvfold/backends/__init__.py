@@ -1,13 +1,18 @@
 """Backends own page memory and run kernels. Each is imported when it is first asked for."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 
 from kvfold.backends.base import Backend
 from kvfold.errors import BackendUnavailable, InvalidInput
+
+Loaded = TypeVar("Loaded")
 
 _MODULES = {"cpu": "native", "torch": "reference", "triton": "triton_kernels", "webgpu": "webgpu"}
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
@@ -21,22 +26,30 @@ def check_backend(name: str) -> None:
 
 @cache
 def load_backend(name: str, device: torch.device) -> Backend:
-    """The backend called `name`, for tensors on `device`. Only "auto" ever falls back."""
+    """The backend called `name`, for tensors on `device`."""
     check_backend(name)
     if name == "auto":
-        if device.type in _FASTEST:
-            try:
-                return load_backend(_FASTEST[device.type], device)
-            except BackendUnavailable as error:
-                _warn_once(f"{error} Using the much slower PyTorch backend.")
-        return load_backend("torch", device)
+        return fastest(load_backend, device)
+    backend: Backend = import_backend(name, f"kvfold.backends.{_MODULES[name]}").create(device)
+    return backend
+
+
+def fastest(load: Callable[[str, torch.device], Loaded], device: torch.device) -> Loaded:
+    """What "auto" stands for. Nothing else ever falls back."""
+    if device.type in _FASTEST:
+        try:
+            return load(_FASTEST[device.type], device)
+        except BackendUnavailable as error:
+            _warn_once(f"{error} Using the much slower PyTorch backend.")
+    return load("torch", device)
+
+
+def import_backend(name: str, module: str) -> ModuleType:
     try:
-        module = import_module(f"kvfold.backends.{_MODULES[name]}")
+        return import_module(module)
     except ImportError as error:
         remedy = f'Run pip install ".[{name}]" in a clone of kvfold' if name in _EXTRAS else "Reinstall kvfold"
         raise BackendUnavailable(f"The {name} backend cannot be loaded ({error}). {remedy}.") from error
-    backend: Backend = module.create(device)
-    return backend
 
 
 @cache

@@ -6,12 +6,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.cache.history import History, Turn
-from kvfold.cache.ragged import Ragged, first, to_front
+from kvfold.cache.ragged import Mask, Ragged, first, to_front
 from kvfold.cache.segment import Segment
 from kvfold.formats import SMALL_PAGE_TOKENS
 from kvfold.formats.packing import Coded, pack, raw_bits, unpack
-
-Mask = NDArray[np.bool_]
 
 
 def compact(history: History, keep: Mask) -> History:
@@ -64,11 +62,10 @@ def _compact_segment(segment: Segment, keep: Mask, offsets: NDArray[np.int64]) -
     lengths, memory = keep.sum(1), segment.pool.memory
     if np.array_equal(lengths, segment.lengths):
         return segment
-    empty = Segment.empty(segment.pool, len(lengths))
     if not lengths.any():
-        return empty
-    table = empty.table.reserve(empty.lengths, lengths, memory.copy)
-    layout, (streams, width) = memory.layout, table.ids.shape
+        return Segment.empty(segment.pool, len(lengths))
+    compacted = Segment.blank(segment.pool, lengths)
+    layout, (streams, width) = memory.layout, compacted.table.ids.shape
     order = np.zeros((streams, width * layout.page_tokens), np.int64)
     order[:, : lengths.max()] = to_front(keep)
     stream_index, sources, unused = (
@@ -91,5 +88,5 @@ def _compact_segment(segment: Segment, keep: Mask, offsets: NDArray[np.int64]) -
         codes, scales, centre, page_scale = unpack(plane, old)
         scales = None if scales is None else per_token(raw_bits(scales))
         pack(plane, Coded(per_token(codes), scales, per_page(centre), per_page(page_scale)), new)
-    memory.write(table.ids.ravel(), new)
-    return segment.holding(table, lengths)
+    memory.write(compacted.table.ids.ravel(), new)
+    return compacted

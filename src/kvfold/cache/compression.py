@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.backends.base import Softmax
-from kvfold.cache.compaction import Mask, compact, rebuild
+from kvfold.cache.compaction import compact, rebuild
 from kvfold.cache.eviction import last_queries, observe, plan_eviction
 from kvfold.cache.history import History
-from kvfold.cache.ragged import first
+from kvfold.cache.ragged import Mask, first
 from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.pages import Counts
 from kvfold.policies import KVzip, Policy, ThinK

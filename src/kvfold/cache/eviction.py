@@ -10,9 +10,8 @@ from torch.nn.functional import pad
 
 from kvfold.backends.base import Job, Softmax
 from kvfold.backends.weighing import weigh
-from kvfold.cache.compaction import Mask
 from kvfold.cache.history import History
-from kvfold.cache.ragged import Ragged, first
+from kvfold.cache.ragged import Mask, Ragged, first
 from kvfold.errors import InvalidInput
 from kvfold.formats import PAGE_TOKENS
 from kvfold.pages import Counts

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from kvfold.pages import Counts
 
+Mask = NDArray[np.bool_]
+
 
 class Ragged(NamedTuple):
     """It may cover only the first tokens of a stream."""
@@ -15,7 +17,7 @@ class Ragged(NamedTuple):
     lengths: Counts
 
     @staticmethod
-    def of(dense: NDArray[Any], mask: NDArray[np.bool_]) -> "Ragged":
+    def of(dense: NDArray[Any], mask: Mask) -> "Ragged":
         return Ragged(dense[mask], mask.sum(1))
 
     def over(self, dense: NDArray[Any]) -> NDArray[Any]:
@@ -34,12 +36,17 @@ class Ragged(NamedTuple):
         return Ragged.of(dense, first(np.minimum(lengths, self.lengths), dense.shape[1]))
 
 
-def first(counts: Counts, width: int | None = None) -> NDArray[np.bool_]:
+def first(counts: Counts, width: int | None = None) -> Mask:
     """[len(counts), width]: True at the first `counts` entries of each row."""
-    mask: NDArray[np.bool_] = np.arange(counts.max() if width is None else width) < counts[:, None]
+    mask: Mask = np.arange(counts.max() if width is None else width) < counts[:, None]
     return mask
 
 
-def to_front(mask: NDArray[np.bool_]) -> Counts:
-    """For each row, the places of its True entries in order, padded with other places."""
-    return np.argsort(~mask, axis=1, kind="stable")[:, : mask.sum(1).max()]
+def true_first(mask: Mask) -> Counts:
+    """For each row, the places of its True entries in order, and then the other places."""
+    return np.argsort(~mask, axis=1, kind="stable")
+
+
+def to_front(mask: Mask) -> Counts:
+    """`true_first`, only as wide as the fullest row needs."""
+    return true_first(mask)[:, : mask.sum(1).max()]

@@ -25,6 +25,12 @@ class Segment(NamedTuple):
     def empty(pool: Pool, streams: int) -> "Segment":
         return Segment(pool, PageTable.empty(pool.allocator, streams), np.zeros(streams, np.int64), 0, 0)
 
+    @staticmethod
+    def blank(pool: Pool, lengths: Counts) -> "Segment":
+        """With new pages, which the caller has to write."""
+        empty = Segment.empty(pool, len(lengths))
+        return empty.holding(empty.table.reserve(empty.lengths, lengths, pool.memory.copy), lengths)
+
     def append(self, write: Write) -> tuple["Segment", int]:
         """Also returns the number of clipped values. `write.firsts` comes only with `write.counts`."""
         pool, table, lengths, longest, room = self

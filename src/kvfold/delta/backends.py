@@ -1,19 +1,16 @@
 """The table of delta-rule backends. Each is imported when it is first asked for."""
 
-import warnings
 from functools import cache
-from importlib import import_module
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
+from kvfold.backends import fastest, import_backend
 from kvfold.delta.call import Call
-from kvfold.errors import BackendUnavailable, InvalidInput
+from kvfold.errors import InvalidInput
 
 _MODULES = {"cpu": "native", "torch": "reference", "triton": "triton_kernel", "webgpu": "webgpu"}
-# What "auto" tries first on each type of device.
-_PREFERRED = {"cpu": "cpu", "cuda": "triton"}
 
 
 class DeltaBackend(Protocol):
@@ -33,16 +30,8 @@ def check_name(name: str) -> None:
 
 @cache
 def load(name: str, device: torch.device) -> DeltaBackend:
-    """Only "auto" ever falls back."""
     if name == "auto":
-        try:
-            return load(_PREFERRED.get(device.type, "torch"), device)
-        except BackendUnavailable as error:
-            warnings.warn(f"{error} Using the much slower PyTorch backend.", stacklevel=3)
-            return load("torch", device)
-    try:
-        backend = cast(DeltaBackend, import_module(f"kvfold.delta.{_MODULES[name]}"))
-    except ImportError as error:
-        raise BackendUnavailable(f"The {name} backend cannot be loaded ({error}).") from error
+        return fastest(load, device)
+    backend = cast(DeltaBackend, import_backend(name, f"kvfold.delta.{_MODULES[name]}"))
     backend.prepare(device)
     return backend

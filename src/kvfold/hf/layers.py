@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DummyLayer, LinearAttentionLayer
 
-from kvfold.hf.forward import Mode
-from kvfold.hf.plan import LayerPlan
+from kvfold.hf.model.plan import LayerPlan
+from kvfold.hf.passes.mode import Mode
 
 if TYPE_CHECKING:
     from kvfold.hf.cache import Cache

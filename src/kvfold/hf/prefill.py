@@ -1,18 +1,16 @@
 """Feeds a long prompt in chunks."""
 
-from typing import Any
-
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor, nn
 
 from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.cache import Cache
-from kvfold.hf.forward import Chunk, Mode
-from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import input_device, last_logits_only, outer_model, pretrained_modules, rope_switch
+from kvfold.hf.model.context import check_context, rope_switch
+from kvfold.hf.model.parts import forget_images, input_device, last_logits_only, outer_model
+from kvfold.hf.passes.inputs import checked_ids
+from kvfold.hf.passes.mode import Chunk, Mode
+from kvfold.progress import progress_bar
 
 
 @torch.no_grad()
@@ -60,41 +58,6 @@ def prefill(
                 )
             bar.update(task, completed=stop)
     return cache
-
-
-def forget_images(model: nn.Module) -> None:
-    """Qwen's multimodal wrappers shift positions by an amount left over from their last generate()."""
-    for module in pretrained_modules(model):
-        if getattr(module, "rope_deltas", None) is not None:
-            vars(module)["rope_deltas"] = None
-
-
-def progress_bar(wanted: bool) -> Progress:
-    """On standard error, and only if that is a terminal."""
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    return Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-        disable=not (wanted and console.is_terminal),
-    )
-
-
-def checked_ids(input_ids: Tensor, model: Any) -> Tensor:
-    if isinstance(input_ids, Tensor) and input_ids.ndim == 1:
-        input_ids = input_ids[None]
-    check_tensor("input_ids", input_ids, ["batch", "tokens"])
-    if input_ids.dtype not in (torch.int32, torch.int64) or not len(input_ids):
-        raise InvalidInput(
-            f"input_ids must be at least one row of integers, not {len(input_ids)} of {input_ids.dtype}."
-        )
-    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
-    if size and ((input_ids < 0) | (input_ids >= size)).any():
-        raise InvalidInput(f"input_ids has an id outside the model's {size:,} tokens. Use the model's own tokenizer.")
-    return input_ids
 
 
 def _whole_mask(cache: Cache, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
+from kvfold.cache.ragged import Mask
 from kvfold.errors import InvalidInput
 from kvfold.hf.recurrent import Recurrent
 from kvfold.pages import Counts, held_bytes
 
-Mask = NDArray[np.bool_]
 Layer = History | Recurrent | None
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from kvfold.cache.history import History
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import State
+from kvfold.sizes import readable_bytes
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -54,10 +55,3 @@ def describe(settings: Settings, state: State, backend: str) -> CacheStats:
         format=keys if keys == values else f"{keys} keys and {values} values",
         backend=histories[0].spec.body.backend.name if histories else backend,
     )
-
-
-def readable_bytes(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"

@@ -57,7 +57,7 @@ class PageTable:
 
     def select(self, streams: Counts) -> "PageTable":
         ids = self.ids[streams]
-        return self._derive(np.ascontiguousarray(ids[:, (ids >= 0).any(0)]))
+        return self.derive(np.ascontiguousarray(ids[:, (ids >= 0).any(0)]))
 
     def slice(self, first_pages: Counts | int, tokens: Counts) -> "PageTable":
         """For each stream, the pages from `first_pages` on that hold `tokens` tokens."""
@@ -65,7 +65,7 @@ class PageTable:
         columns = np.arange(counts.max(initial=0))
         sources = np.minimum(np.reshape(first_pages, (-1, 1)) + columns, self.ids.shape[1] - 1)
         ids = self.ids[np.arange(len(counts))[:, None], sources]
-        return self._derive(np.where(columns < counts[:, None], ids, np.int32(-1)))
+        return self.derive(np.where(columns < counts[:, None], ids, np.int32(-1)))
 
     def reserve(self, stored: Counts, added: Counts | int, copy: Callable[[Ids, Ids], None]) -> "PageTable":
         """A table with room for `added` tokens after `stored`. It copies the shared pages among those."""
@@ -93,7 +93,8 @@ class PageTable:
         table._references.tails_private = len(copied) == len(shared)
         return table
 
-    def _derive(self, ids: Ids) -> "PageTable":
+    def derive(self, ids: Ids) -> "PageTable":
+        """A table of `ids`, which are all pages of this one."""
         self._retain(ids)
         return PageTable(_References(self.allocator, ids))
 

@@ -137,12 +137,6 @@ def page_fill(lengths: Counts, page_tokens: int) -> Counts:
     return fill
 
 
-def blank_segment(pool: Pool, lengths: Counts) -> Segment:
-    """With new pages, which the caller has to write."""
-    empty = Segment.empty(pool, len(lengths))
-    return empty.holding(empty.table.reserve(empty.lengths, lengths, pool.memory.copy), lengths)
-
-
 def _add_segment(contents: Contents, name: str, segment: Segment) -> None:
     contents.add(f"{name}.lengths", segment.lengths)
     if not segment.longest:
@@ -169,9 +163,9 @@ def _read_segment(contents: Contents, name: str, pool: Pool, streams: int) -> Se
     listed = page_fill(lengths, size) > 0
     is_whole = np.array_equal(np.unique(table[listed]), np.arange(len(pages))) and (table[~listed] == -1).all()
     require(is_whole, f"{name} lists pages that it does not have")
-    fresh = blank_segment(pool, np.array([len(pages) * size]))
+    fresh = Segment.blank(pool, np.array([len(pages) * size]))
     pool.memory.write(fresh.table.ids[0], pages.to(pool.memory.device))
-    return fresh.holding(fresh.table._derive(np.where(listed, fresh.table.ids[0, table], np.int32(-1))), lengths)
+    return fresh.holding(fresh.table.derive(np.where(listed, fresh.table.ids[0, table], np.int32(-1))), lengths)
 
 
 def _read_record(contents: Contents, name: str, dtype: torch.dtype, held: Counts) -> Ragged | None:

@@ -13,14 +13,14 @@ from kvfold.errors import InvalidInput
 
 FILE_NAME = "latent.safetensors"
 _FORMAT = {"kvfold": "latent", "version": "1"}
-_MATRICES = ("key_basis", "query_basis", "value_down", "value_up")
+MATRICES = ("key_basis", "query_basis", "value_down", "value_up")
 
 
 def serialise_projections(projections: Projections) -> bytes:
     tensors = {}
     for layer, projection in projections.items():
         tensors[f"layers.{layer}.key_rank"] = torch.tensor(projection.key_rank)
-        for name in _MATRICES:
+        for name in MATRICES:
             tensors[f"layers.{layer}.{name}"] = getattr(projection, name).float().cpu().contiguous().clone()
     return save(tensors, _FORMAT)
 
@@ -38,8 +38,8 @@ def load_projections(location: Path | str) -> Projections:
                 raise ValueError("it is another kind of file, or is from a newer kvfold")
             layers = sorted({int(name.split(".")[1]) for name in file.keys()})  # noqa: SIM118
             return {
-                layer: _checked(
-                    *(file.get_tensor(f"layers.{layer}.{name}").clone() for name in (*_MATRICES, "key_rank"))
+                layer: checked_projection(
+                    *(file.get_tensor(f"layers.{layer}.{name}").clone() for name in (*MATRICES, "key_rank"))
                 )
                 for layer in layers
             }
@@ -49,7 +49,9 @@ def load_projections(location: Path | str) -> Projections:
         ) from error
 
 
-def _checked(key_basis: Tensor, query_basis: Tensor, down: Tensor, up: Tensor, key_rank: Tensor) -> LayerProjection:
+def checked_projection(
+    key_basis: Tensor, query_basis: Tensor, down: Tensor, up: Tensor, key_rank: Tensor
+) -> LayerProjection:
     (heads, width, _), (_, value_width, rank) = key_basis.shape, down.shape
     shapes = (heads, width, width), (heads, width, width), (heads, value_width, rank), (heads, rank, value_width)
     for matrix, shape in zip((key_basis, query_basis, down, up), shapes, strict=True):

@@ -7,8 +7,8 @@ import torch
 
 from kvfold.errors import InvalidInput
 from kvfold.hf.cache import Cache
-from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import context_length, rope_switch, text_config
+from kvfold.hf.model.context import check_context, context_length, rope_switch
+from kvfold.hf.model.parts import text_config
 from kvfold.hf.prefill import prefill
 from kvfold.hf.reuse.store import PrefixStore
 from kvfold.hf.running.generation import Answer, stream_answer
@@ -52,13 +52,13 @@ class Conversation:
         reader = self._reader
         prompt = reader.prompts.conversation([*self._turns, question])
         limit = min(max_new_tokens, reader.room_after(prompt) or max_new_tokens)
-        cache = self._cache_for(prompt)
+        cache = self.cache_for(prompt)
         answer = stream_answer(reader.model, reader.tokenizer, prompt, cache, limit, show)
         self.cache, self._cached = cache, (prompt + answer.token_ids)[: cache.get_seq_length()]
         self._turns += question, answer.text
         return answer
 
-    def _cache_for(self, prompt: list[int]) -> Cache:
+    def cache_for(self, prompt: list[int]) -> Cache:
         """Chat templates may rewrite earlier turns, so the cached tokens are not always a prefix."""
         switch = rope_switch(self._reader.config)
         for cache, cached in ((self.cache, self._cached), (self._document_cache, self._reader.prefix)):

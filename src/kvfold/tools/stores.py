@@ -1,18 +1,14 @@
 """The prefix store that the command line uses."""
 
 import os
-import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from platformdirs import user_cache_dir
 
 from kvfold.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from kvfold.hf.reuse.store import PrefixStore
+from kvfold.sizes import parse_size
 
 DEFAULT_LIMIT = "5GB"
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 class StoreChoice(NamedTuple):
@@ -30,14 +26,7 @@ def choose_store(location: str | None, limit: str | None = None) -> StoreChoice:
     return StoreChoice(location, None if limit is None else parse_size(limit))
 
 
-def open_store(location: str | None, limit: str | None = None) -> "PrefixStore":
-    from kvfold.hf.reuse.store import PrefixStore
-
-    return PrefixStore(*choose_store(location, limit))
-
-
-def parse_size(text: str) -> int:
-    if not (found := _SIZE.fullmatch(text.strip())):
-        raise InvalidInput(f"Cannot read the size {text!r}. Give bytes, or a size such as 500MB or 2GiB.")
-    number, unit, is_binary = found.groups("")
-    return int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(unit.lower() or " "))
+def store_unless_declined(location: str | None, declined: bool) -> StoreChoice | None:
+    if declined and location is not None:
+        raise InvalidInput("--store and --no-store contradict each other. Give one of them.")
+    return None if declined else choose_store(location)

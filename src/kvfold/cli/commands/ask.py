@@ -13,8 +13,9 @@ import typer
 from kvfold.cli import options
 from kvfold.cli.output import note, show
 from kvfold.errors import InvalidInput, KVFoldError
-from kvfold.tools.stores import choose_store
-from kvfold.tools.text import STANDARD_INPUT, read_text
+from kvfold.sizes import readable_bytes
+from kvfold.tools.stores import store_unless_declined
+from kvfold.tools.texts.files import STANDARD_INPUT, read_text
 
 if TYPE_CHECKING:
     from kvfold.tools.reader import Conversation
@@ -51,9 +52,7 @@ def ask(
     files = files or ([] if sys.stdin and sys.stdin.isatty() else [STANDARD_INPUT])
     if any(not question.strip() for question in questions or []):
         raise InvalidInput("A question is empty. Give some text after -q.")
-    if no_store and store is not None:
-        raise InvalidInput("--store and --no-store contradict each other. Give one of them.")
-    choice = None if no_store else choose_store(store)
+    choice = store_unless_declined(store, no_store)
     document = _read_document(files, encoding)
     keyboard = None if questions else _keyboard(stdin_is_taken=STANDARD_INPUT in files)
 
@@ -64,7 +63,6 @@ def ask(
     from kvfold.hf.cache import Cache
     from kvfold.hf.reuse.store import PrefixStore
     from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
-    from kvfold.hf.stats import readable_bytes
     from kvfold.tools.reader import Conversation, Reader
 
     prefixes = PrefixStore(*choice) if choice and document else None
@@ -135,7 +133,6 @@ def _typed_lines(keyboard: TextIO) -> Iterator[str]:
 
 
 def _answer(conversation: "Conversation", question: str, max_new_tokens: int, as_json: bool) -> None:
-    from kvfold.hf.stats import readable_bytes
 
     answer = conversation.ask(question, max_new_tokens, len if as_json else show)
     stats, speed = conversation.cache.stats(), answer.tokens_per_second

@@ -43,15 +43,13 @@ def batch(
     from kvfold.tools.batch.jobs import read_jobs
     from kvfold.tools.batch.results import open_results
     from kvfold.tools.setting import Setting
-    from kvfold.tools.stores import choose_store
+    from kvfold.tools.stores import store_unless_declined
 
-    if no_store and store is not None:
-        raise InvalidInput("--store and --no-store contradict each other. Give one of them.")
     if workers is not None and ray is None:
         raise InvalidInput("--workers needs --ray. Without it, one process uses all the cores.")
     model, latent = _from_anywhere(model), latent and _from_anywhere(latent)
     setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
-    choice = None if no_store else choose_store(store)
+    choice = store_unless_declined(store, no_store)
     if choice and "://" not in choice.location:
         choice = choice._replace(location=os.path.abspath(os.path.expanduser(choice.location)))
     jobs = read_jobs(file, encoding, [model, str(setting), dtype, max_new_tokens])

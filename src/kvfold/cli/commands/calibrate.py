@@ -50,17 +50,17 @@ def calibrate(
 ) -> None:
     """Measure FP8 KV scales on text, and save a copy of the model with them. Or fit latent projections."""
     from kvfold.hf.running.loading import quieten_transformers
-    from kvfold.tools.calibrate import calibrate as run
+    from kvfold.tools.calibration.scales import calibrate as run
 
     quieten_transformers()
     dtype = _SHORT_DTYPES.get(dtype, dtype)
     if latent_ratio is not None:
-        from kvfold.tools.calibrate import _corpus
-        from kvfold.tools.latent.calibrate import calibrate_latents
+        from kvfold.tools.calibration.latents import calibrate_latents
+        from kvfold.tools.texts.corpus import choose_corpus
 
         if scheme != "kv_scale" or per_head or batch_size != 1:
             raise InvalidInput("--scheme, --per-head and --batch-size are for FP8 scales. Leave them out for latents.")
-        corpus = _corpus(files or (), field, encoding, dataset, dataset_config, split, calib_size)
+        corpus = choose_corpus(files or (), field, encoding, dataset, dataset_config, split, calib_size)
         with _unwinding_on_termination():
             fit = calibrate_latents(
                 model, output_dir, latent_ratio, corpus, calib_size, sample_tokens, dtype, device, overwrite, note

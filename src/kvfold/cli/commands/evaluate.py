@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +11,9 @@ import typer
 from kvfold.cli import corpus_options, options
 from kvfold.cli.output import note, show
 from kvfold.errors import InvalidInput
-from kvfold.tools.corpus import evaluation_corpus, read_corpus
+from kvfold.sizes import parse_size
 from kvfold.tools.evaluation.plot import plot, require_matplotlib
+from kvfold.tools.texts.corpus import evaluation_corpus, read_corpus
 
 
 def register(app: typer.Typer) -> None:
@@ -56,7 +56,9 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Compare cache settings: size, quality, retrieval and speed."""
-    limit = None if memory_limit is None else _parse_bytes(memory_limit)
+    limit = None if memory_limit is None else parse_size(memory_limit)
+    if limit == 0:
+        raise InvalidInput("No cache fits in 0 bytes. Give --memory-limit a size such as 500MB.")
     if limit is not None and context_length is None:
         raise InvalidInput("--memory-limit needs --context-length, the number of tokens that must fit.")
     _check_outputs([path for path in (output, picture) if path is not None], files or [])
@@ -73,7 +75,7 @@ def evaluate(
     if format is not None or flagged != Setting():
         named.append(flagged)
 
-    from kvfold.hf import plan
+    from kvfold.hf.model import context, parts
     from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.tools.evaluation import run
     from kvfold.tools.evaluation.table import recommendation, remarks, table
@@ -81,8 +83,8 @@ def evaluate(
 
     quieten_transformers()
     tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)
-    context = plan.context_length(plan.text_config(loaded))
-    cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, context)
+    longest = context.context_length(parts.text_config(loaded))
+    cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, longest)
     lengths = f"{len(cases[0].prompt):,} tokens, and {scored_tokens} more after each"
     note(f"Measuring {trials} prompts of {lengths}, from {corpus.source}.")
     settings = named or [Setting.parse(spec) for spec in run.DEFAULT_SETTINGS]
@@ -102,14 +104,6 @@ def evaluate(
         picture.write_bytes(plot(result))
     if named and result.failed:
         raise typer.Exit(1)
-
-
-def _parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    count = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
-    if count < 1:
-        raise InvalidInput(f"{text!r} is not a size. Give one such as 500MB, 2GB or 1.5GiB.")
-    return count
 
 
 def _check_outputs(paths: list[Path], inputs: list[str]) -> None:

@@ -11,10 +11,11 @@ import typer
 from kvfold.cli import options
 from kvfold.cli.output import note, show
 from kvfold.errors import InvalidInput
-from kvfold.tools.stores import choose_store, parse_size
+from kvfold.sizes import parse_size, readable_bytes
+from kvfold.tools.stores import choose_store
 
 if TYPE_CHECKING:
-    from kvfold.storage.locations import Location
+    from kvfold.storage.prefixes.locations import Location
 
 
 def register(app: typer.Typer) -> None:
@@ -34,8 +35,7 @@ def _choose(context: typer.Context, store: options.Store = None) -> None:
 
 def list_prefixes(context: typer.Context, store: options.Store = None, as_json: options.Json = False) -> None:
     """Show the stored prefixes, the most recently used first."""
-    from kvfold.hf.stats import readable_bytes
-    from kvfold.storage import inventory
+    from kvfold.storage.prefixes import inventory
 
     with _opened(context, store) as location:
         files = inventory.stored_files(location)
@@ -58,7 +58,7 @@ def verify(
     remove: Annotated[bool, typer.Option("--remove", help="Remove the damaged files.")] = False,
 ) -> None:
     """Check every file against its checksum."""
-    from kvfold.storage import inventory
+    from kvfold.storage.prefixes import inventory
 
     with _opened(context, store) as location:
         files = inventory.stored_files(location)
@@ -84,8 +84,7 @@ def prune(
     if limit is None:
         raise InvalidInput("This store has no limit of its own. Give one with --max-bytes, or 0 to empty it.")
 
-    from kvfold.hf.stats import readable_bytes
-    from kvfold.storage import inventory
+    from kvfold.storage.prefixes import inventory
 
     with _opened(context, store) as location:
         removed = inventory.prune(location, limit)
@@ -94,7 +93,7 @@ def prune(
 
 @contextmanager
 def _opened(context: typer.Context, store: str | None) -> Iterator["Location"]:
-    from kvfold.storage.locations import open_location
+    from kvfold.storage.prefixes.locations import open_location
 
     location = open_location(choose_store(context.obj if store is None else store).location)
     try:

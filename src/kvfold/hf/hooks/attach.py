@@ -8,12 +8,12 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvfold.errors import BackendUnavailable, UnsupportedModel
-from kvfold.hf import delta, masks
-from kvfold.hf.cache import IMPLEMENTATIONS, Cache
-from kvfold.hf.hooks import attention, latent
-from kvfold.hf.overrides import Method, override, restore
-from kvfold.hf.plan import input_device, outer_model, plan_layers, pretrained_modules, text_config
-from kvfold.hf.scales import is_latent
+from kvfold.hf.cache import Cache
+from kvfold.hf.hooks import attention, delta, latent, masks
+from kvfold.hf.hooks.overrides import Method, override, restore
+from kvfold.hf.model.parts import input_device, is_latent, outer_model, pretrained_modules, text_config
+from kvfold.hf.model.plan import plan_layers
+from kvfold.hf.passes.transactions import IMPLEMENTATIONS
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -11,9 +11,9 @@ from kvfold.autograd import refuse_gradient
 from kvfold.backends.base import Softmax
 from kvfold.cache.compression import Observation
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.hf.forward import Handle
 from kvfold.hf.hooks.latent import attend_latent
-from kvfold.hf.masks import paged_window
+from kvfold.hf.hooks.masks import paged_window
+from kvfold.hf.passes.forward import Handle
 
 # Tensors that models hand to every attention function, and that eager attention ignores too.
 _IRRELEVANT = {

@@ -12,7 +12,7 @@ from kvfold.backends.base import Job, Softmax
 from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
-from kvfold.hf.forward import Handle
+from kvfold.hf.passes.forward import Handle
 
 _CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
 _WAY_OUT = "merge adapters into it and keep it unquantised and in memory."

@@ -6,16 +6,16 @@ from contextlib import suppress
 from torch import nn
 
 from kvfold.cache.history import History
-from kvfold.hf.plan import outer_model
+from kvfold.hf.model.parts import outer_model
 from kvfold.hf.recurrent import Recurrent
 from kvfold.hf.reuse.rules import needs_state, paged_histories, paged_layers
 from kvfold.hf.saving.state import add_state, layer_devices, read_state
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import State
-from kvfold.storage.blocks import blank_history, copy_block, make_block
 from kvfold.storage.container import Contents, require
 from kvfold.storage.histories import read_clipped, read_geometry
-from kvfold.storage.prefix_tree import Branch, Lost
+from kvfold.storage.prefixes.blocks import blank_history, copy_block, make_block
+from kvfold.storage.prefixes.tree import Branch, Lost
 
 _ATTEMPTS = 8
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
-from kvfold.hf.plan import outer_model, rope_switch, text_config
+from kvfold.hf.model.context import rope_switch
+from kvfold.hf.model.parts import outer_model, text_config
 from kvfold.hf.saving.identity import describe_model, digest_json, digest_tensors
 from kvfold.hf.saving.settings import add_settings
 from kvfold.hf.settings import Settings

@@ -16,19 +16,20 @@ from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache
-from kvfold.hf.forward import DOCUMENT_TOKENS
-from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import input_device, outer_model, rope_switch
-from kvfold.hf.prefill import checked_ids, forget_images, prefill
+from kvfold.hf.model.context import check_context, rope_switch
+from kvfold.hf.model.parts import forget_images, input_device, outer_model
+from kvfold.hf.passes.inputs import checked_ids
+from kvfold.hf.passes.timing import DOCUMENT_TOKENS
+from kvfold.hf.prefill import prefill
 from kvfold.hf.reuse.entries import load_prefix, store_prefix
 from kvfold.hf.reuse.rules import cut, needs_state, shortest_usable, store_key
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import State
-from kvfold.storage.blocks import BLOCK_TOKENS
-from kvfold.storage.inventory import prune
-from kvfold.storage.locations import open_location
 from kvfold.storage.policies import is_built_in
-from kvfold.storage.prefix_tree import Branch, Tokens, shared_tokens
+from kvfold.storage.prefixes.blocks import BLOCK_TOKENS
+from kvfold.storage.prefixes.inventory import prune
+from kvfold.storage.prefixes.locations import open_location
+from kvfold.storage.prefixes.tree import Branch, Tokens, shared_tokens
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from kvfold.errors import InvalidInput
-from kvfold.hf import masks
-from kvfold.hf.cache import IMPLEMENTATIONS
-from kvfold.hf.hooks import attention
-from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import last_logits_only, outer_model, text_config
-from kvfold.hf.prefill import checked_ids
-from kvfold.hf.scales import is_latent
+from kvfold.hf.hooks import attention, masks
+from kvfold.hf.model.context import check_context
+from kvfold.hf.model.parts import is_latent, last_logits_only, outer_model, text_config
+from kvfold.hf.passes.inputs import checked_ids
+from kvfold.hf.passes.transactions import IMPLEMENTATIONS
 
 
 class Observation(NamedTuple):

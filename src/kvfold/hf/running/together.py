@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from kvfold.hf.cache import Cache
-from kvfold.hf.forward import DOCUMENT_TOKENS
-from kvfold.hf.plan import rope_switch
+from kvfold.hf.model.context import rope_switch
+from kvfold.hf.passes.timing import DOCUMENT_TOKENS
 from kvfold.hf.running.generation import GREEDY
 
 

@@ -10,7 +10,7 @@ from kvfold.cache.store import Store
 from kvfold.checks import whole_number
 from kvfold.errors import CacheFileError, InvalidInput
 from kvfold.hf.cache import Cache
-from kvfold.hf.forward import Mode
+from kvfold.hf.passes.mode import Mode
 from kvfold.hf.saving.identity import describe_model, model_difference
 from kvfold.hf.saving.settings import add_settings, read_settings
 from kvfold.hf.saving.state import add_state, read_state

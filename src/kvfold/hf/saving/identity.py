@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvfold.errors import UnsupportedModel
-from kvfold.hf.plan import outer_model, text_config
+from kvfold.hf.model.parts import outer_model, text_config
 from kvfold.storage.container import bytes_of
 
 # These never change a key or a value. The dtype is that of the weights themselves.

@@ -12,9 +12,7 @@ from kvfold.hf.settings import Settings
 from kvfold.policies import Policy, ThinK
 from kvfold.storage.container import Contents, require
 from kvfold.storage.policies import describe_policy
-from kvfold.storage.projections import _checked as checked_projection
-
-_MATRICES = ("key_basis", "query_basis", "value_down", "value_up")
+from kvfold.storage.projections import MATRICES, checked_projection
 
 
 def add_settings(contents: Contents, settings: Settings) -> None:
@@ -33,7 +31,7 @@ def add_settings(contents: Contents, settings: Settings) -> None:
         if settings.scales is not None:
             contents.add(f"layers.{layer}.fp8_scales", layer_scales(settings.scales, layer))
         if projections is not None:
-            for name in _MATRICES:
+            for name in MATRICES:
                 contents.add(f"layers.{layer}.latent.{name}", getattr(projections[layer], name))
 
 
@@ -55,7 +53,7 @@ def read_settings(contents: Contents, model: nn.Module, evict: Policy | None, st
         projections = {}
         for layer, rank in zip(layers, saved["latent_key_ranks"], strict=True):
             require(type(rank) is int and 0 < rank < 2**31, "a rank is out of range")
-            parts = [contents.tensors[f"layers.{layer}.latent.{name}"].clone() for name in _MATRICES]
+            parts = [contents.tensors[f"layers.{layer}.latent.{name}"].clone() for name in MATRICES]
             projections[layer] = checked_projection(parts[0], parts[1], parts[2], parts[3], torch.tensor(rank))
         settings = replace(settings, projections=projections)
     return settings

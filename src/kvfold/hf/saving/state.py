@@ -11,8 +11,7 @@ from torch import nn
 from kvfold.cache.history import History
 from kvfold.cache.spec import Geometry
 from kvfold.checks import whole_number
-from kvfold.hf.delta import delta_layers
-from kvfold.hf.plan import outer_model
+from kvfold.hf.model.parts import delta_layers, outer_model, state_shape
 from kvfold.hf.recurrent import Recurrent, Snapshot
 from kvfold.hf.settings import Settings
 from kvfold.hf.state import Layer, State
@@ -108,16 +107,12 @@ def _add_recurrent(contents: Contents, name: str, layer: Recurrent) -> dict[str,
 
 
 def _read_recurrent(contents: Contents, name: str, description: Any, module: Any, state: State) -> Recurrent:
-    if hasattr(module, "num_v_heads"):
-        shape = module.num_v_heads, module.head_k_dim, module.head_v_dim
-    else:
-        shape = module.num_heads, module.head_dim, module.head_dim
     kinds = [description[kind] for kind in ("regular", "turn", "drafts")]
     device, snapshots = module.conv1d.weight.device, {}
     for seen in {state.seen}.union(*kinds):
         prefix = f"{name}.snapshots.{whole_number('A snapshot', seen, 1, state.seen)}"
         inputs = contents.view(f"{prefix}.convolution", None, state.rows, module.conv_kernel_size - 1, module.conv_dim)
         require(inputs.is_floating_point(), f"{prefix} has the wrong dtype")
-        matrix = contents.view(f"{prefix}.state", torch.float32, state.rows, *shape)
+        matrix = contents.view(f"{prefix}.state", torch.float32, state.rows, *state_shape(module))
         snapshots[seen] = Snapshot(seen, inputs.to(device, copy=True), matrix.to(device, copy=True))
     return Recurrent(snapshots[state.seen], *(tuple(snapshots[seen] for seen in kind) for kind in kinds))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from kvfold.errors import InvalidInput
-from kvfold.tools.records import Row, find_field, read_rows
-from kvfold.tools.text import display_name, read_text
+from kvfold.tools.texts.files import display_name, read_text
+from kvfold.tools.texts.records import Row, find_field, read_rows
 
 _SOURCES = ("document", "text", "file")
 _FILE_NAME = re.compile(r"\S+\.[a-z]\w{0,4}|[^\n]{1,200}\.(txt|md|rst|html?|pdf|docx?)", re.IGNORECASE)

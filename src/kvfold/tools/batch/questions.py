@@ -20,7 +20,7 @@ def answer_questions(reader: Reader, cache: Cache, questions: Sequence[str], max
         except KVFoldError as error:
             outcomes[index] = {"error": str(error)}
             continue
-        fork = Conversation(reader, cache)._cache_for(prompt)
+        fork = Conversation(reader, cache).cache_for(prompt)
         kind = limit, fork.get_seq_length(), None if can_be_padded(fork, prompt) else len(prompt)
         groups.setdefault(kind, (fork, {}))[1][index] = prompt
     for (limit, *_), (fork, prompts) in groups.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
 from kvfold.errors import InvalidInput
-from kvfold.hf.prefill import progress_bar
+from kvfold.progress import progress_bar
 from kvfold.tools.batch.cluster import run_on_ray
 from kvfold.tools.batch.jobs import Job
 from kvfold.tools.batch.results import Results

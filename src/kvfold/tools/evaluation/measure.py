@@ -14,8 +14,8 @@ from kvfold.errors import InvalidInput
 from kvfold.hf.cache import Cache
 from kvfold.hf.prefill import prefill
 from kvfold.tools.evaluation.trials import Trial
-from kvfold.tools.samples import right_padded
 from kvfold.tools.setting import Setting
+from kvfold.tools.texts.samples import right_padded
 
 # Trials run as rows of one batch, up to this many tokens: a step costs little more for several rows.
 _BATCH_TOKENS = 8192
@@ -63,11 +63,11 @@ class Bench:
 
             questions = torch.tensor([trial.question[:-1] for trial in trials], device=self.model.device)
             self.model(input_ids=questions, cache=cache, use_cache=True)
-            found = self._answers(cache, trials)
+            found = self.finds_keys(cache, trials)
             after += found
             del cache
             if setting != Setting(setting.format):  # a format alone does not depend on what follows
-                found = self._answers(self.read(setting, [x.prompt + x.question[:-1] for x in trials]), trials)
+                found = self.finds_keys(self.read(setting, [x.prompt + x.question[:-1] for x in trials]), trials)
             in_prompt += found
 
         predicted = torch.cat(parts)
@@ -93,7 +93,7 @@ class Bench:
         for column in ids.to(self.model.device).split(1, 1):
             yield self.model(input_ids=column, cache=cache, use_cache=True).logits[:, -1].cpu()
 
-    def _answers(self, cache: Cache, trials: Sequence[Trial]) -> list[bool]:
+    def finds_keys(self, cache: Cache, trials: Sequence[Trial]) -> list[bool]:
         """Greedy decoding gives the key exactly if each of its tokens is the likeliest after those before it."""
         ids, real = right_padded([trial.question[-1:] + trial.answer for trial in trials])
         chosen = torch.stack([logits.argmax(-1) for logits in self._steps(cache, ids[:, :-1])], 1)

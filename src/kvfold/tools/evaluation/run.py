@@ -6,9 +6,9 @@ from typing import Any
 
 from kvfold.errors import KVFoldError
 from kvfold.formats.names import NAMES
-from kvfold.hf.inputs import check_context
-from kvfold.hf.plan import text_config
-from kvfold.hf.prefill import progress_bar
+from kvfold.hf.model.context import check_context
+from kvfold.hf.model.parts import text_config
+from kvfold.progress import progress_bar
 from kvfold.tools.evaluation.measure import Bench, Measurement
 from kvfold.tools.evaluation.sizing import best_fit, project_bytes
 from kvfold.tools.evaluation.trials import Trial

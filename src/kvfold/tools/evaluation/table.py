@@ -1,6 +1,6 @@
 """An evaluation as text. The table is Markdown that also lines up in a terminal."""
 
-from kvfold.hf.stats import readable_bytes
+from kvfold.sizes import readable_bytes
 from kvfold.tools.evaluation.run import Evaluation
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kvfold.errors import InvalidInput
 from kvfold.tools.prompts import Prompts, shared_length
-from kvfold.tools.samples import CHARACTERS_PER_TOKEN, encode
+from kvfold.tools.texts.samples import CHARACTERS_PER_TOKEN, encode
 
 DEFAULT_PROMPT_TOKENS = 1024
 

@@ -1,0 +1,1 @@
+"""What kvfold needs to know about a transformers model."""

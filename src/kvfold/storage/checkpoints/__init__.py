@@ -1,0 +1,1 @@
+"""A model's folder, and the FP8 scales in it."""

@@ -1,1 +1,0 @@
-"""Fits the projections that `Cache(model, latent=...)` uses."""

@@ -1,0 +1,1 @@
+"""Users' text: from files and rows to samples of tokens."""
