@@ -49,7 +49,7 @@ def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int, repeats: int
 
 
 @contextmanager
-def watching(owner: type, name: str, record: Any) -> Iterator[None]:
+def watching(owner: Any, name: str, record: Any) -> Iterator[None]:
     """Calls `record(self, seconds)` after each call of a method."""
     original = getattr(owner, name)
 

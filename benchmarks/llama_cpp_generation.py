@@ -19,6 +19,7 @@ from generation import STEPS, step_times
 from llama_cpp_peer import GGML_TYPES
 
 import kvfold
+from kvfold.backends import linear
 from kvfold.backends.native import NativeBackend
 from kvfold.hf.passes.forward import ForwardPass
 
@@ -66,7 +67,7 @@ def peer_steps(peer: Any, token: int) -> list[float]:
 def breakdown(model: Any, cache: Any, ids: torch.Tensor) -> None:
     spent: Counter[str] = Counter()
     with (
-        watching(torch.nn.Linear, "forward", lambda _, seconds: spent.update({"Linear layers": seconds})),
+        watching(linear, "linear", lambda _, seconds: spent.update({"Linear layers": seconds})),
         watching(NativeBackend, "attend", lambda _, seconds: spent.update({"Attention": seconds})),
         watching(ForwardPass, "result", lambda _, seconds: spent.update({"Appending": seconds})),
     ):

@@ -5,6 +5,7 @@
 #include "attention/attend.h"
 #include "attention/weigh.h"
 #include "delta/recurrence.h"
+#include "linear/multiply.h"
 
 #define KVFOLD_QUOTE(name) #name
 #define KVFOLD_NAME(name) KVFOLD_QUOTE(name)
@@ -14,6 +15,7 @@ namespace kvfold::KVFOLD_BUILD {
 extern const Build build;
 const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
                      {append, scratch_bytes, attend, merge, normalise, weigh},
-                     {delta::scratch_bytes, delta::run}};
+                     {delta::scratch_bytes, delta::run},
+                     {linear::scratch_bytes, linear::prepare, linear::run}};
 
 }  // namespace kvfold::KVFOLD_BUILD

@@ -3,6 +3,7 @@
 
 #include "attention/types.h"
 #include "delta/types.h"
+#include "linear/types.h"
 
 namespace kvfold {
 
@@ -10,6 +11,7 @@ struct Build {
   const char* name;
   AttentionKernels attention;
   DeltaKernel delta;
+  LinearKernel linear;
 };
 
 }  // namespace kvfold

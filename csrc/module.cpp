@@ -7,6 +7,7 @@
 namespace kvfold {
 void bind_attention(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
+void bind_linear(nanobind::module_& module);
 }
 
 NB_MODULE(_native, module) {
@@ -18,4 +19,5 @@ NB_MODULE(_native, module) {
   module.def("use_torch_threads", use_torch_threads);
   bind_attention(module);
   bind_delta_rule(module);
+  bind_linear(module);
 }

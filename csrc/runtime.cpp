@@ -90,4 +90,13 @@ void parallel_for(int64_t tasks, int workers, const std::function<void(int64_t, 
   work(0);  // everything if serial, or if the pool reported an error
 }
 
+uint8_t* thread_scratch(size_t bytes) {
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize((bytes + sizeof(Line) - 1) / sizeof(Line));
+  return reinterpret_cast<uint8_t*>(lines.data());
+}
+
 }  // namespace kvfold

@@ -23,4 +23,8 @@ int worker_count(int64_t tasks, double operations);
 // Calls `run(task, worker)` for each task, in order of index, as workers come free. It must not throw.
 void parallel_for(int64_t tasks, int workers, const std::function<void(int64_t, int)>& run);
 
+// The calling thread's own, aligned to 64. It is kept between calls: fresh memory would cost a decoding step more in
+// page faults than its arithmetic takes.
+uint8_t* thread_scratch(size_t bytes);
+
 }  // namespace kvfold

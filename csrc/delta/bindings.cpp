@@ -14,16 +14,6 @@ using Result = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using InitialState = nb::ndarray<const float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using FinalState = nb::ndarray<float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 
-// Kept between calls: fresh memory would cost a decoding step more in page faults than its arithmetic takes.
-uint8_t* scratch_of(size_t bytes) {
-  struct alignas(64) Line {
-    uint8_t bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
-  return lines.front().bytes;
-}
-
 template <class Tensor> void require_shape(const Tensor& tensor, std::initializer_list<int64_t> shape) {
   require(tensor.ndim() == shape.size() && std::equal(shape.begin(), shape.end(), tensor.shape_ptr()),
           "the shapes of the delta rule's tensors disagree");
@@ -77,7 +67,7 @@ void delta_rule(Operand q, Operand k, Operand v, Operand g, Operand beta, nb::ha
   const int64_t parts = splits ? most_parts : 1, span = splits ? kDeltaSplit : value_width;
 
   const size_t share = kernel.scratch_bytes(rule.key_width, int(span));
-  uint8_t* scratch = scratch_of(workers * share);
+  uint8_t* scratch = thread_scratch(workers * share);
 
   const auto run_part = [&](int64_t index, int worker) {
     const int64_t state = index / parts, row = state / heads, head = state % heads, first = index % parts * span;

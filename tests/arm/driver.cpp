@@ -1,4 +1,4 @@
-// Runs one build's kernels with no Python, so that an emulator can: `driver BUILD attend|delta SIZE...`.
+// Runs one build's kernels with no Python, so that an emulator can: `driver BUILD attend|delta|linear SIZE...`.
 // Tensors come on standard input and results go to standard output, as raw bytes.
 #include <cstdio>
 #include <cstdlib>
@@ -56,11 +56,24 @@ static void delta(const DeltaKernel& kernel, const std::vector<int>& n) {
   for (const Rows& rows : {output, state}) fwrite(rows.data, rows.head_stride, 1, stdout);
 }
 
+static void linear(const LinearKernel& kernel, const std::vector<int>& n) {
+  const Codec dtype = Codec(n[0]);
+  const int rows = n[1], inputs = n[2], outputs = n[3];
+  const Rows x = read(dtype, 1, rows, inputs), weight = read(dtype, 1, outputs, inputs), bias = read(dtype, 1, 1, outputs);
+  const Rows output = allocate(dtype, 1, rows, outputs);
+  const Linear layer{dtype, rows, inputs, outputs, x.data, weight.data, bias.data, output.data};
+  uint8_t* scratch = thread_scratch(kernel.scratch_bytes(layer));
+  kernel.prepare(layer, scratch);
+  kernel.run(layer, scratch, 0, outputs);
+  fwrite(output.data, output.head_stride, 1, stdout);
+}
+
 int main(int count, char** arguments) {
   const std::string build = arguments[1], kernel = arguments[2];
   std::vector<int> sizes;
   for (int i = 3; i < count; ++i) sizes.push_back(atoi(arguments[i]));
   select_build(build);
   if (kernel == "attend") attend(sizes);
-  else delta(current_build().delta, sizes);
+  else if (kernel == "delta") delta(current_build().delta, sizes);
+  else linear(current_build().linear, sizes);
 }

@@ -85,3 +85,11 @@ def test_delta_rule(driver, name, tokens, key_width, value_width, per_channel):
     result = driver([name, "delta", tokens, key_width, value_width, gate_width], [q, k, v, g, beta])
     expected = kvfold.gated_delta_rule(q, k, v, g.squeeze(3), beta, scale=0.25, backend="torch", normalize_qk=True)
     assert relative_error(result.view(torch.float32), torch.cat([x.flatten() for x in expected])) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_linear_layer(driver, name, dtype):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((7, 75), (70, 75), (70,)))
+    number = list(CODECS.values()).index(codec_for("exact", dtype))
+    result = driver([name, "linear", number, 7, 75, 70], [x, weight, bias]).view(dtype).view(7, 70)
+    assert relative_error(result, x.double() @ weight.double().T + bias) < 1e-6 + torch.finfo(dtype).eps / 2

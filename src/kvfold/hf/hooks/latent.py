@@ -12,6 +12,7 @@ from kvfold.backends.base import Job, Softmax
 from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
+from kvfold.hf.hooks.linear import has_own_forward
 from kvfold.hf.passes.forward import Handle
 
 _CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
@@ -97,7 +98,7 @@ def _can_absorb(projection: Any) -> bool:
         and projection.weight.is_floating_point()
         and not projection.weight.is_meta
         and projection.bias is None
-        and "forward" not in vars(projection)
+        and not has_own_forward(projection)
         and not (projection._forward_hooks or projection._forward_pre_hooks)
     )
 
