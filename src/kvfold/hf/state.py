@@ -9,6 +9,7 @@ from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
 from kvfold.cache.ragged import Mask
 from kvfold.errors import InvalidInput
+from kvfold.hf.digest import Digest
 from kvfold.hf.recurrent import Recurrent
 from kvfold.pages import Counts, held_bytes
 
@@ -38,6 +39,7 @@ class State(NamedTuple):
     pending: Pending | None = None
     uncommitted: int = 0  # columns drafted since the last crop
     reused: int = 0  # columns that came from a prefix store
+    digest: Digest | None = None  # of the tokens seen; unknown after a crop, a load or embeddings
 
     @property
     def histories(self) -> list[History]:
@@ -92,7 +94,8 @@ class State(NamedTuple):
         """Nothing may be pending."""
         layers = tuple(None if layer is None else layer.select_rows(rows) for layer in self.layers)
         padding = None if self.padding is None else padding_of(self.padding[rows])
-        return self._replace(layers=layers, rows=len(rows), padding=padding)
+        digest = None if self.digest is None else self.digest[rows]
+        return self._replace(layers=layers, rows=len(rows), padding=padding, digest=digest)
 
     def crop(self, columns: int) -> "State":
         """Without the last `columns`, and without what was kept only to make that possible."""
@@ -108,7 +111,8 @@ class State(NamedTuple):
             return layer and layer.rewind(seen)
 
         layers, pending = tuple(map(cropped, self.layers)), self.pending and self.pending.without_last(counts)
-        return State(layers, seen, self.rows, padding_of(mask[:, :seen]), pending, 0, min(self.reused, seen))
+        digest = None if columns else self.digest
+        return State(layers, seen, self.rows, padding_of(mask[:, :seen]), pending, 0, min(self.reused, seen), digest)
 
 
 def padding_of(mask: Mask) -> Mask | None:

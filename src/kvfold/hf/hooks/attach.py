@@ -13,6 +13,7 @@ from kvfold.hf.hooks import attention, delta, latent, linear, masks
 from kvfold.hf.hooks.overrides import Method, override, restore
 from kvfold.hf.model.parts import input_device, is_latent, outer_model, pretrained_modules, text_config
 from kvfold.hf.model.plan import plan_layers
+from kvfold.hf.passes.inputs import warn_of_other_tokens
 from kvfold.hf.passes.transactions import IMPLEMENTATIONS
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -102,6 +103,8 @@ def _transaction(model: nn.Module, cache: Cache, forward: Method, args: Any, kwa
 def _generate(model: nn.Module, generate: Method, *args: Any, **kwargs: Any) -> Any:
     if (cache := _find_cache(args, kwargs)) is None:
         return generate(*args, **kwargs)
+    prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    warn_of_other_tokens(cache._state, prompt, kwargs.get("attention_mask"))
     mode = cache._mode  # assisted decoding switches recording on, and never off
     try:
         return generate(*args, **kwargs)

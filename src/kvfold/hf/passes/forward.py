@@ -13,6 +13,7 @@ from kvfold.cache.history import History
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.cache.store import Store
 from kvfold.errors import InvalidInput, UnsupportedModel
+from kvfold.hf.digest import Digest, digest_of
 from kvfold.hf.passes.inputs import Inputs
 from kvfold.hf.passes.mode import Mode
 from kvfold.hf.passes.padding import RealTokens
@@ -141,6 +142,7 @@ class ForwardPass:
             self._timing.pending._replace(observations=dict(self._unobserved)) if is_owed else None,
             0 if mode.drafts is None else before.uncommitted + self.tokens,
             before.reused,
+            self._digest(),
         )
 
     def close(self) -> None:
@@ -148,6 +150,13 @@ class ForwardPass:
         self._written, self._deferred, self._unobserved, self._turns = {}, {}, {}, {}
         vars(self).pop("recurrent", None)
         self.before = self.before.cleared()
+
+    def _digest(self) -> Digest | None:
+        before = self.before
+        if self._ids is None or (before.seen and before.digest is None):
+            return None
+        added = digest_of(self._ids, self.real, before.seen)
+        return added if before.digest is None else before.digest + added
 
     def _append(self, layer: int, past: History, keys: Tensor, values: Tensor, seen: Observation | None) -> History:
         mode, padding, compression = self._mode, self.padding, self.settings.compression

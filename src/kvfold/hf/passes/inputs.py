@@ -1,5 +1,6 @@
 """Checks that a forward pass continues what its cache holds, and finds its real tokens."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from kvfold.cache.ragged import Mask
 from kvfold.checks import check_tensor
 from kvfold.errors import InvalidInput
+from kvfold.hf.digest import digest_of
 from kvfold.hf.model.context import check_context, rope_switch
 from kvfold.hf.state import State
 
@@ -58,6 +60,22 @@ def check_length(config: Any, inputs: Inputs, is_prompt: bool) -> None:
         raise InvalidInput(
             f"This model changes its RoPE frequencies after {switch:,} tokens, which outdates the cached keys. "
             f"Reset the cache and feed more than {switch:,} tokens in the first pass."
+        )
+
+
+def warn_of_other_tokens(state: State, prompt: Any, mask: Any) -> None:
+    """generate() skips as many tokens of its prompt as the cache has seen, whichever they are."""
+    if state.digest is None or not isinstance(prompt, Tensor) or prompt.ndim != 2 or prompt.shape[1] <= state.seen:
+        return
+    has_only_new_tokens = isinstance(mask, Tensor) and mask.shape != prompt.shape
+    if has_only_new_tokens or not len(prompt) or len(prompt) % state.rows:
+        return
+    rows = np.arange(state.rows).repeat(state.repeats_for(len(prompt)))
+    if (digest_of(prompt[:, : state.seen], state.mask()[rows]) != state.digest[rows]).any():
+        warnings.warn(
+            f"The prompt does not begin with the {state.seen:,} tokens in the cache, so the model reads the cached "
+            f"ones in their place. {_HOW_TO_CONTINUE}",
+            stacklevel=4,
         )
 
 

@@ -16,6 +16,7 @@ from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache
+from kvfold.hf.digest import digest_of
 from kvfold.hf.model.context import check_context, rope_switch
 from kvfold.hf.model.parts import forget_images, input_device, outer_model
 from kvfold.hf.passes.inputs import checked_ids
@@ -96,7 +97,8 @@ class PrefixStore:
             cache._state = load_prefix(branch, model, settings, shortest) or cache._state
             is_reachable = True
         cache._check_limit(cache._state)
-        cache._state = cache._state._replace(reused=(reused := cache._state.seen))
+        reused = cache._state.seen
+        cache._state = cache._state._replace(reused=reused, digest=digest_of(ids[:, :reused]))
 
         # After a KVzip document, a question is read as generate() would read it, and is not stored.
         if settings.compression and reused and length - reused < DOCUMENT_TOKENS:
