@@ -26,8 +26,10 @@ void linear(Operand input, Operand weight, nb::handle optional_bias, Result outp
   require(weight.ndim() == 2 && weight.size(), "the weight must have two axes, neither of them empty");
   const int64_t outputs = weight.shape(0), inputs = weight.shape(1), rows = input.size() / inputs;
   require(0 < rows && rows <= kMaxLinearRows && inputs <= kMaxLinearInputs, "a linear layer's input is out of range");
-  const Codec dtype = dtype_of(weight);
   const Operand bias = optional<Operand>(optional_bias);
+  require(input.ndim() && int64_t(input.shape(input.ndim() - 1)) == inputs && (!bias.is_valid() || bias.ndim() == 1),
+          "the shapes of a linear layer's tensors disagree");
+  const Codec dtype = dtype_of(weight);
   const Linear layer{dtype,
                      int32_t(rows),
                      int32_t(inputs),

@@ -71,6 +71,8 @@ X, WEIGHT, BIAS = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)
         (X.repeat(MAX_ROWS, 1, 1), WEIGHT, BIAS),
         (X.double(), WEIGHT.double(), None),
         (X._neg_view(), WEIGHT, None),
+        (X[0], WEIGHT.to_sparse(), None),
+        (X, WEIGHT, torch.randn(10)[::2]),
     ],
 )
 def test_other_calls_give_pytorchs_result(arguments):
@@ -82,7 +84,8 @@ def test_gradients_autocast_and_errors_are_left_to_pytorch():
         assert linear(X, torch.nn.Parameter(WEIGHT), None).requires_grad
     with torch.autocast("cpu"):
         assert linear(X, WEIGHT, None).dtype == torch.bfloat16
-    for x in (X.half(), torch.ones(2, 4)):
+    assert linear(X.to("meta"), WEIGHT.to("meta"), None).is_meta
+    for x in (X.half(), torch.ones(2, 4), torch.ones(())):
         with pytest.raises(RuntimeError):
             linear(x, WEIGHT, None)
 
