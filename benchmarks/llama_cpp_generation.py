@@ -4,12 +4,15 @@ Needs `pip install llama-cpp-python==0.3.38 gguf`.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gguf
 import llama_cpp
@@ -64,6 +67,16 @@ def peer_steps(peer: Any, token: int) -> list[float]:
     return times[1:]
 
 
+def our_steps(model: Any, cache: Any, ids: torch.Tensor, rows: int) -> list[float]:
+    return step_times(model, cache.fork(), ids[:, : cache.get_seq_length() + 1].repeat(rows, 1))
+
+
+def our_reading(model: Any, ids: torch.Tensor) -> list[float]:
+    began = time.perf_counter()
+    kvfold.prefill(model, ids, kvfold.Cache(model), progress=False)
+    return [time.perf_counter() - began]
+
+
 def breakdown(model: Any, cache: Any, ids: torch.Tensor) -> None:
     spent: Counter[str] = Counter()
     with (
@@ -89,11 +102,14 @@ def main() -> None:
     options = start(__doc__, arguments)
     model, ids = load(torch.bfloat16), token_ids(texts()["manual"], options.tokens + 1)
     contenders, caches = {}, {}
-    for format, tokens in (("int8", 64), ("int8", options.tokens), ("int4", options.tokens)):
-        cache = caches[format] = kvfold.prefill(model, ids[:, :tokens], kvfold.Cache(model, format), progress=False)
-        contenders[f"kvfold {format}, {tokens:,} tokens"] = lambda cache=cache, tokens=tokens: step_times(
-            model, cache.fork(), ids[:, : tokens + 1]
-        )
+    short = kvfold.prefill(model, ids[:, :64], kvfold.Cache(model), progress=False)
+    for format in ("int8", "int4"):
+        caches[format] = kvfold.prefill(model, ids[:, :-1], kvfold.Cache(model, format), progress=False)
+    for cache, rows in ((short, 1), (caches["int8"], 1), (caches["int4"], 1), (short, 8)):
+        name = f"kvfold {cache.stats().format}, a step at {rows} x {cache.get_seq_length():,} tokens"
+        contenders[name] = partial(our_steps, model, cache, ids, rows)
+    contenders["kvfold int8, reading 256 tokens"] = partial(our_reading, model, ids[:, :256])
+    without = {name: mock.patch.dict(os.environ, KVFOLD_NO_LINEAR="1")(run) for name, run in contenders.items()}
     expected = model(ids[:, -1:], cache=caches["int8"].fork()).logits[0, -1].float()
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model, path := Path(folder) / "model.gguf")
@@ -104,13 +120,17 @@ def main() -> None:
             peer.eval(ids[0].tolist())
             logits = torch.tensor(llama_cpp.llama_get_logits(peer.ctx)[: len(expected)])
             assert torch.corrcoef(torch.stack([logits, expected]))[0, 1] > 0.99, "the peer runs another model"
-            name = f"llama.cpp {kind}{', flash attention' * flash}, {options.tokens:,} tokens"
+            name = f"llama.cpp {kind}{', flash attention' * flash}, a step at {options.tokens:,} tokens"
             contenders[name] = lambda peer=peer: peer_steps(peer, int(ids[0, -1]))
-        samples: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(10):
+        samples: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in contenders}
+        for _ in range(20):
             for name, run in contenders.items():
-                samples[name] += run()
-    table(["Decoding step", "ms"], [[name, f"{statistics.median(times) * 1e3:.1f}"] for name, times in samples.items()])
+                samples[name][0].extend(run())
+                samples[name][1].extend(without.get(name, list)())
+    medians = [
+        [name, *(f"{statistics.median(x) * 1e3:,.1f}" if x else "" for x in both)] for name, both in samples.items()
+    ]
+    table(["", "ms", "With `KVFOLD_NO_LINEAR=1`"], medians)
     breakdown(model, caches["int8"], ids)
 
 

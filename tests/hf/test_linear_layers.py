@@ -1,4 +1,4 @@
-"""A short pass borrows the native kernel for the model's linear layers, and leaves no trace."""
+"""A pass borrows faster kernels for the model's linear layers, and leaves no trace."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,7 +30,7 @@ def replaced(model):
     return [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and "forward" in vars(layer)]
 
 
-def test_only_a_short_pass_on_the_cpu_backend_uses_it(model, calls, monkeypatch):
+def test_only_a_short_pass_on_the_cpu_backend_uses_the_native_one(model, calls, monkeypatch):
     expected = logits(model, prompt(5))
     logits(model, prompt(5), kvfold.Cache(model, backend="torch"))
     logits(model, prompt(MAX_ROWS, 2), kvfold.Cache(model))

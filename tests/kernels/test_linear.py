@@ -1,4 +1,4 @@
-"""The linear layer of a decoding step, against a float64 product."""
+"""Linear layers, against a float64 product."""
 
 import pytest
 import torch
@@ -52,6 +52,15 @@ def test_what_is_not_finite_stays_in_its_row_and_column(build, dtype):
     x[1, 0], weight[2, 0], weight[4] = torch.nan, -torch.inf, torch.finfo(dtype).max
     expected = (x.double() @ weight.double().T).to(dtype)
     torch.testing.assert_close(multiply(x, weight), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_many_narrow_rows_are_multiplied_in_parts(dtype):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, MAX_ROWS, 1030), (4099, 1030), (4099,)))
+    actual = linear(x, weight, bias)
+    assert actual.dtype == dtype
+    expected = x.double() @ weight.double().T + bias
+    torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-3)
 
 
 X, WEIGHT, BIAS = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)

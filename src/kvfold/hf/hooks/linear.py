@@ -1,4 +1,4 @@
-"""Lends a model's linear layers the native kernel, for the length of one short pass on the cpu backend."""
+"""Lends a model's linear layers faster kernels, for the length of one pass on the cpu backend."""
 
 import os
 import threading
