@@ -191,3 +191,10 @@ def test_a_digest_kept_for_a_device_follows_changes(device, shape):
     for change in (torch.clone, torch.neg, lambda x: x.flatten().flip(0).view(shape)):
         weight.data.copy_(change(weight))
         assert _device_digest(weight) == _digest(weight.cpu())
+
+
+def test_a_file_that_could_not_be_loaded_is_not_written(model, path, monkeypatch):
+    monkeypatch.setattr("kvfold.storage.container._LARGEST_HEADER", 100)
+    with pytest.raises(kvfold.InvalidInput, match="header would pass its limit"):
+        filled(model).save(path)
+    assert not list(path.parent.iterdir())

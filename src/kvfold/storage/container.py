@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvfold.errors import CacheFileError
+from kvfold.errors import CacheFileError, InvalidInput
 
 VERSION = 1
 DTYPES = {
@@ -87,6 +87,8 @@ def serialise(kind: str, contents: Contents) -> list[memoryview]:
         size += x.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise InvalidInput(f"The file's header would pass its limit of {_LARGEST_HEADER >> 20} MiB. Save fewer rows.")
     pieces = [memoryview(len(text).to_bytes(8, "little") + text), *pieces[:-1]]
     return [*pieces, memoryview(_checksum(pieces))]
 
