@@ -56,7 +56,7 @@ class Accumulator {
     if (page.begin > 0 || page.end < kMaxPageTokens)
       for (int v = 0; v < kPageVectors; ++v) {
         const Ints slots = lane_numbers() + v * kLanes;
-        scales_[v] = (slots >= page.begin) & (slots < page.end) ? scales_[v] : Floats{};
+        scales_[v] = ((slots >= page.begin) & (slots < page.end)) ? scales_[v] : Floats{};
       }
   }
 

@@ -176,7 +176,7 @@ class Scorer {
     if (begin[r] > 0 || end[r] < kMaxPageTokens)
       for (int t = 0; t < kMaxPageTokens; t += kLanes) {
         const Ints slots = lane_numbers() + t;
-        store(logit + t, (slots >= begin[r]) & (slots < end[r]) ? load(logit + t) : splat(-kInfinity));
+        store(logit + t, ((slots >= begin[r]) & (slots < end[r])) ? load(logit + t) : splat(-kInfinity));
       }
   }
 
