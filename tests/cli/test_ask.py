@@ -94,12 +94,13 @@ def test_pickled_weights_are_refused(cli, tmp_path, document):
     assert "safetensors" in err
 
 
-def test_help_does_not_import_torch():
+@pytest.mark.parametrize("command", ["", "ask", "batch", "calibrate", "eval", "store"])
+def test_help_imports_nothing_heavy(command):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "kvfold", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "kvfold", *command.split(), "-h"], capture_output=True, text=True
     )
-    assert "ask" in done.stdout
-    assert " torch" not in done.stderr
+    assert done.stdout.startswith(f"Usage: kvfold {command}")
+    assert not [name for name in ("torch", "pydantic", "rich") if f" {name}\n" in done.stderr]
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "int4"], ["--evict", "kvzip", "--compression-ratio", 0.5]])

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.main import get_command
 
 from kvfold.cli import commands
 from kvfold.cli.output import note
@@ -20,7 +21,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        rich_markup_mode=None,  # rich would add a tenth of a second to --help
     )
     app.callback()(_root)
     for module in pkgutil.iter_modules(commands.__path__):
@@ -32,7 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            build_app()(arguments, prog_name="kvfold")
+            _run(sys.argv[1:] if arguments is None else arguments)
         except KVFoldError as error:
             note(f"error: {error}")
             sys.exit(1)
@@ -42,6 +43,15 @@ def main(arguments: list[str] | None = None) -> None:
             note(f"error: {error}")
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails again
             sys.exit(1)
+
+
+def _run(arguments: list[str]) -> None:
+    """Goes straight to a named command: parsing the root's flags imports pydantic, which doubles the time of --help."""
+    command: Any = get_command(build_app())
+    name = "kvfold"
+    if arguments and arguments[0] in command.commands:
+        command, name, arguments = command.commands[arguments[0]], f"kvfold {arguments[0]}", arguments[1:]
+    command.main(arguments, prog_name=name, help_option_names=["-h", "--help"])
 
 
 def _print_version(wanted: bool) -> None:

@@ -48,7 +48,7 @@ def calibrate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure FP8 KV scales on text, and save a copy of the model with them. Or fit latent projections."""
+    """Save a copy of a model with FP8 KV scales, or fit latents."""
     from kvfold.hf.running.loading import quieten_transformers
     from kvfold.tools.calibration.scales import calibrate as run
 
