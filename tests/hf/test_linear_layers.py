@@ -82,3 +82,11 @@ def test_passes_of_other_threads_meanwhile(model, calls):
     assert_close(logits(model, prompt(5), kvfold.Cache(model)), expected)
     assert len(calls) == 2 * LAYERS
     assert not replaced(model)
+
+
+def test_a_compiled_part_stays_one_graph(model, calls):
+    expected = logits(model, prompt(5))
+    model.model.layers[0].mlp.compile(backend="eager", fullgraph=True)
+    for _ in range(2):
+        assert_close(logits(model, prompt(5), kvfold.Cache(model)), expected)
+    assert len(calls) == 2 * (LAYERS - 3)

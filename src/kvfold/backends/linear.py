@@ -10,6 +10,7 @@ MAX_ROWS = 32
 # Past this, arithmetic is the limit. PyTorch has kernels for that in float32, and in 16 bits only with AVX-512.
 FEW_ROWS = 8
 _WIDENED_WEIGHTS = 2**22
+_NARROW = frozenset((torch.bfloat16, torch.float16))
 _PLAIN_TYPES = frozenset((Tensor, nn.Parameter, type(None)))
 
 
@@ -24,7 +25,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_plain = type(x) is Tensor and type(weight) in _PLAIN_TYPES and type(bias) in _PLAIN_TYPES
     if is_plain and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or x.is_neg()):
         try:
-            shape, is_narrow = x.shape, x.itemsize == 2
+            shape, is_narrow = x.shape, x.dtype in _NARROW
             if x.numel() <= (MAX_ROWS if is_narrow else FEW_ROWS) * shape[-1]:
                 output = x.new_empty((*shape[:-1], weight.shape[0]))
                 shift = None if bias is None else to_dlpack(bias)

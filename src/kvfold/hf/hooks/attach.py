@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from kvfold.errors import BackendUnavailable, UnsupportedModel
 from kvfold.hf.cache import Cache
-from kvfold.hf.hooks import attention, delta, latent, linear, masks
+from kvfold.hf.hooks import attention, delta, latent, masks
 from kvfold.hf.hooks.overrides import Method, override, restore
 from kvfold.hf.model.parts import input_device, is_latent, outer_model, pretrained_modules, text_config
 from kvfold.hf.model.plan import plan_layers
@@ -91,13 +91,7 @@ def _forward(model: nn.Module, forward: Method, *args: Any, **kwargs: Any) -> An
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _transaction(model: nn.Module, cache: Cache, forward: Method, args: Any, kwargs: Any) -> Any:
     arguments = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else kwargs
-
-    def run() -> Any:
-        running = cache._running_pass()
-        with linear.lent_kernel(model, cache._backend, running.before.rows * running.tokens):
-            return forward(*args, **kwargs)
-
-    return cache._run_pass(model, arguments, run)
+    return cache._run_pass(model, arguments, lambda: forward(*args, **kwargs))
 
 
 def _generate(model: nn.Module, generate: Method, *args: Any, **kwargs: Any) -> Any:

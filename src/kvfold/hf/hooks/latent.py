@@ -12,8 +12,8 @@ from kvfold.backends.base import Job, Softmax
 from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
 from kvfold.errors import InvalidInput
-from kvfold.hf.hooks.linear import has_own_forward
 from kvfold.hf.passes.forward import Handle
+from kvfold.hf.passes.linear import has_own_forward
 
 _CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
 _WAY_OUT = "merge adapters into it and keep it unquantised and in memory."

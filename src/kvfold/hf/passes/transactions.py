@@ -15,6 +15,7 @@ from kvfold.errors import InvalidInput, OutOfPages
 from kvfold.hf.model.parts import input_device, last_logits_only
 from kvfold.hf.passes.forward import ForwardPass
 from kvfold.hf.passes.inputs import check_length, read_inputs
+from kvfold.hf.passes.linear import lent_kernels
 from kvfold.hf.passes.mode import Mode
 from kvfold.hf.passes.settle import apply_change, plan_changes
 from kvfold.hf.settings import Settings
@@ -29,6 +30,7 @@ class Transactions:
 
     _settings: Settings
     _config: Any
+    _backend: str
     _models: weakref.WeakSet[transformers.PreTrainedModel]
     _outer_model: weakref.ref[transformers.PreTrainedModel]
     _state: State
@@ -55,17 +57,18 @@ class Transactions:
             self._mode = self._mode._replace(drafts=None)  # no crop has come, so these are no drafts
         is_draft = self._mode.drafts is not None and inputs.state.seen > 0
         check_length(self._config, inputs, inputs.tokens > 1 and not is_draft)
-        with self._running(ForwardPass(self._settings, inputs, self._mode)) as forward:
+        with self._running(model, ForwardPass(self._settings, inputs, self._mode)) as forward:
             del inputs
             output, draft = run(), [forward.result()]
         self._adopt(draft, settle=self._mode.drafts is None)
         return output
 
     @contextmanager
-    def _running(self, forward: ForwardPass) -> Iterator[ForwardPass]:
+    def _running(self, model: nn.Module, forward: ForwardPass) -> Iterator[ForwardPass]:
         try:
             self._pass = forward
-            yield forward
+            with lent_kernels(model, self._backend, forward.before.rows * forward.tokens):
+                yield forward
         finally:
             self._pass = None
             forward.close()
@@ -115,7 +118,7 @@ class Transactions:
         options = last_logits_only(model)
         tokens = torch.tensor([ids], device=input_device(model))
         positions = torch.arange(position, position + len(ids), device=tokens.device)[None]
-        with self._running(forward):
+        with self._running(model, forward):
             model(input_ids=tokens, position_ids=positions, cache=self, **options)
 
     @contextmanager

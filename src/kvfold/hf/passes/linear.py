@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 
 class _Thread(threading.local):
@@ -49,7 +50,7 @@ _loans: weakref.WeakKeyDictionary[nn.Module, _Loan] = weakref.WeakKeyDictionary(
 
 
 @contextmanager
-def lent_kernel(model: nn.Module, backend: str, tokens: int) -> Iterator[None]:
+def lent_kernels(model: nn.Module, backend: str, tokens: int) -> Iterator[None]:
     """`tokens` counts those of all rows."""
     is_unwanted = os.environ.get("KVFOLD_NO_LINEAR") == "1" or nn.Linear.forward is not _STOCK_FORWARD
     if backend != "cpu" or is_unwanted or not _kernel().is_faster(tokens):
@@ -76,7 +77,8 @@ def _is_lent(method: Any) -> bool:
 
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    return _this_thread.multiply(input, layer.weight, layer.bias)
+    multiply = nn.functional.linear if is_compiling() else _this_thread.multiply
+    return multiply(input, layer.weight, layer.bias)
 
 
 @cache
