@@ -123,7 +123,10 @@ KVFOLD_INLINE Halves load_bytes(const void* from) {
   return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
 KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  // Or GCC takes all of a tile's products first, and spills them.
+  asm volatile("" : "+x"(sum));
+  return sum;
 }
 
 #elif defined(KVFOLD_NEON)
