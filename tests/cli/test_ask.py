@@ -100,7 +100,8 @@ def test_help_imports_nothing_heavy(command):
         [sys.executable, "-X", "importtime", "-m", "kvfold", *command.split(), "-h"], capture_output=True, text=True
     )
     assert done.stdout.startswith(f"Usage: kvfold {command}")
-    assert not [name for name in ("torch", "pydantic", "rich") if f" {name}\n" in done.stderr]
+    assert (command or "ask") in done.stdout
+    assert not [name for name in ("torch", "pydantic", "rich") if f" {name}" in done.stderr]
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "int4"], ["--evict", "kvzip", "--compression-ratio", 0.5]])
