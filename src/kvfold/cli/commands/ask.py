@@ -133,7 +133,6 @@ def _typed_lines(keyboard: TextIO) -> Iterator[str]:
 
 
 def _answer(conversation: "Conversation", question: str, max_new_tokens: int, as_json: bool) -> None:
-
     answer = conversation.ask(question, max_new_tokens, len if as_json else show)
     stats, speed = conversation.cache.stats(), answer.tokens_per_second
     if as_json:
