@@ -12,6 +12,7 @@ import transformers as hf
 from models import assert_close, assert_same, build, generate, logits, pair, prompt
 
 import kvfold
+from kvfold.hf.digest import digest_of
 
 
 def test_attach_changes_no_class_and_detach_undoes_it():
@@ -195,6 +196,10 @@ def test_a_prompt_that_differs_from_the_cached_tokens_warns(change):
         other[0, 5:7] = ids[0, 5:7].flip(0) if change == "two swapped" else ids[0, 5:7] - torch.tensor([0, 1])
     with pytest.warns(UserWarning, match="does not begin with the 25 tokens"):
         generate(model, other, cache, mask)
+
+
+def test_the_digest_of_a_step_reads_nothing_back_from_its_device():
+    assert digest_of(torch.ones(2, 1, dtype=torch.long, device="meta"), None, 9).shape == (2,)
 
 
 def test_torch_compile():

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
 from kvfold.cache.ragged import Mask
 from kvfold.errors import InvalidInput
-from kvfold.hf.digest import Digest
 from kvfold.hf.recurrent import Recurrent
 from kvfold.pages import Counts, held_bytes
 
@@ -39,7 +39,7 @@ class State(NamedTuple):
     pending: Pending | None = None
     uncommitted: int = 0  # columns drafted since the last crop
     reused: int = 0  # columns that came from a prefix store
-    digest: Digest | None = None  # of the tokens seen; unknown after a crop, a load or embeddings
+    digest: Tensor | None = None  # [rows], of the tokens seen; unknown after a crop, a load or embeddings
 
     @property
     def histories(self) -> list[History]:
@@ -94,7 +94,7 @@ class State(NamedTuple):
         """Nothing may be pending."""
         layers = tuple(None if layer is None else layer.select_rows(rows) for layer in self.layers)
         padding = None if self.padding is None else padding_of(self.padding[rows])
-        digest = None if self.digest is None else self.digest[rows]
+        digest = None if self.digest is None else self.digest[rows.tolist()]
         return self._replace(layers=layers, rows=len(rows), padding=padding, digest=digest)
 
     def crop(self, columns: int) -> "State":

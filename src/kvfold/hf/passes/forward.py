@@ -13,7 +13,7 @@ from kvfold.cache.history import History
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.cache.store import Store
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.hf.digest import Digest, digest_of
+from kvfold.hf.digest import digest_of
 from kvfold.hf.passes.inputs import Inputs
 from kvfold.hf.passes.mode import Mode
 from kvfold.hf.passes.padding import RealTokens
@@ -151,12 +151,12 @@ class ForwardPass:
         vars(self).pop("recurrent", None)
         self.before = self.before.cleared()
 
-    def _digest(self) -> Digest | None:
+    def _digest(self) -> Tensor | None:
         before = self.before
         if self._ids is None or (before.seen and before.digest is None):
             return None
         added = digest_of(self._ids, self.real, before.seen)
-        return added if before.digest is None else before.digest + added
+        return added if before.digest is None else before.digest.to(added.device) + added
 
     def _append(self, layer: int, past: History, keys: Tensor, values: Tensor, seen: Observation | None) -> History:
         mode, padding, compression = self._mode, self.padding, self.settings.compression

@@ -71,7 +71,7 @@ def warn_of_other_tokens(state: State, prompt: Any, mask: Any) -> None:
     if has_only_new_tokens or not len(prompt) or len(prompt) % state.rows:
         return
     rows = np.arange(state.rows).repeat(state.repeats_for(len(prompt)))
-    if (digest_of(prompt[:, : state.seen], state.mask()[rows]) != state.digest[rows]).any():
+    if not torch.equal(digest_of(prompt[:, : state.seen].long(), state.mask()[rows]).cpu(), state.digest.cpu()[rows]):
         warnings.warn(
             f"The prompt does not begin with the {state.seen:,} tokens in the cache, so the model reads the cached "
             f"ones in their place. {_HOW_TO_CONTINUE}",
