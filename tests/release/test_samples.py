@@ -1,0 +1,50 @@
+"""What the release stored still opens, whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from models import assert_close
+from samples import IDS, SAVED, STORED, fixed_model, next_logits, padded_rows, run_batch
+
+import kvfold
+
+DATA = Path(__file__).parents[1] / "data"
+LOGITS = {name: torch.tensor(x) for name, x in json.loads((DATA / "samples-logits.json").read_text()).items()}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_the_prefix_store(name, tmp_path):
+    family, options = STORED[name]
+    model, store = fixed_model(family), kvfold.PrefixStore(shutil.copytree(DATA / "store-v1", tmp_path / "store"))
+    cache = store.prefill(model, IDS, **options)
+    assert cache.stats().reused_tokens == 600
+    assert_close(next_logits(model, cache), LOGITS[name], 2e-3)
+
+
+def test_the_store_commands(cli, tmp_path):
+    store = shutil.copytree(DATA / "store-v1", tmp_path / "store")
+    assert cli("store", "verify", "--store", store)[0] == 0
+    listed = json.loads(cli("store", "list", "--json", "--store", store)[1])["prefixes"]
+    assert [prefix["tokens"] for prefix in listed] == [600] * len(STORED)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_cache_of_padded_rows(name, tmp_path):
+    model, mask = fixed_model(SAVED[name][0]), padded_rows()[1]
+    cache = kvfold.Cache.load(DATA / f"cache-v1-{name}.safetensors", model)
+    cache.save(tmp_path / "again")
+    for each in (cache, kvfold.Cache.load(tmp_path / "again", model)):
+        assert_close(next_logits(model, each, attention_mask=mask), LOGITS[name], 2e-3)
+    cache.crop(-16)  # to a snapshot, which lies at a column
+    assert cache.get_seq_length() == 64
+
+
+def test_a_half_finished_batch_output(cli, tmp_path):
+    output = Path(shutil.copy(DATA / "batch-v1.jsonl", tmp_path))
+    first = output.read_text().splitlines()[0]
+    code, summary, _ = run_batch(cli, tmp_path, output)
+    assert (code, json.loads(summary)) == (0, {"rows": 3, "answered": 3, "failed": 0, "resumed": 1})
+    assert output.read_text().splitlines()[0] == first
