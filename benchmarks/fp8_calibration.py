@@ -12,7 +12,7 @@ import torch
 from common import MODEL, load, start, table, texts, token_ids
 
 import kvfold
-from kvfold.tools.texts.corpus import evaluation_corpus
+from kvfold.documents.corpus import evaluation_corpus
 
 PREFIX, SCORED, STEPS = 2048, 256, 64
 

@@ -12,12 +12,12 @@ from common import MODEL, load, start, table, texts, token_ids
 from transformers import AutoTokenizer
 
 import kvfold
+from kvfold.calibration.fit import fit_projections
+from kvfold.calibration.moments import measure_moments
+from kvfold.documents.corpus import calibration_corpus, evaluation_corpus
+from kvfold.documents.samples import take_samples
+from kvfold.setting import Setting
 from kvfold.storage.projections import serialise_projections
-from kvfold.tools.calibration.fit import fit_projections
-from kvfold.tools.calibration.moments import measure_moments
-from kvfold.tools.setting import Setting
-from kvfold.tools.texts.corpus import calibration_corpus, evaluation_corpus
-from kvfold.tools.texts.samples import take_samples
 
 SCORED, SAMPLE_TOKENS = 128, 512
 SETTINGS = (

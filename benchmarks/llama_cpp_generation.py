@@ -19,11 +19,11 @@ import llama_cpp
 import torch
 from common import load, start, table, texts, token_ids, watching
 from generation import STEPS, step_times
+from kvfold.backends.cpu.attention import NativeBackend
 from llama_cpp_peer import GGML_TYPES
 
 import kvfold
-from kvfold.backends import linear
-from kvfold.backends.native import NativeBackend
+from kvfold.backends.cpu import linear
 from kvfold.hf.passes.forward import ForwardPass
 
 # The cache's type, and whether flash attention is on; quantised values need it.

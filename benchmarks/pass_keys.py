@@ -6,9 +6,9 @@ import torch
 from common import MODEL, load, start, texts
 from transformers import AutoTokenizer
 
-from kvfold.tools.evaluation.measure import Bench
-from kvfold.tools.evaluation.trials import make_trials
-from kvfold.tools.setting import Setting
+from kvfold.evaluation.measure import Bench
+from kvfold.evaluation.trials import make_trials
+from kvfold.setting import Setting
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from common import MODEL, load, start, table, texts, token_ids
 from transformers import AutoTokenizer, DynamicCache
 
 import kvfold
-from kvfold.tools.batch.questions import answer_questions
-from kvfold.tools.reader import Reader
+from kvfold.batch.questions import answer_questions
+from kvfold.reader import Reader
 
 TOPICS = "loops", "the with statement", "class attributes", "names that are not bound"
 FORMS = (

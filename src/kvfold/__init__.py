@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from kvfold.errors import BackendUnavailable, CacheFileError, InvalidInput, KVFoldError, OutOfPages, UnsupportedModel
 
 if TYPE_CHECKING:
+    from kvfold.backends.webgpu.state import WebGPUState
+    from kvfold.cache.delta_rule import gated_delta_rule
     from kvfold.cache.dense import attention
     from kvfold.cache.latent import CompressedKVCache, MultiHeadLatentAttention
     from kvfold.cache.paged import PagedKVCache
-    from kvfold.delta.rule import gated_delta_rule
-    from kvfold.delta.webgpu_state import WebGPUState
+    from kvfold.calibration.fp8 import calibrate
     from kvfold.hf.cache import Cache
     from kvfold.hf.hooks.attach import attach, detach
     from kvfold.hf.prefill import prefill
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from kvfold.hf.stats import CacheStats
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
     from kvfold.storage.checkpoints.scales import read_fp8_scales
-    from kvfold.tools.calibration.scales import calibrate
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
@@ -37,12 +37,12 @@ _HOMES = {
     "SnapKV": "policies",
     "StreamingLLM": "policies",
     "ThinK": "policies",
-    "WebGPUState": "delta.webgpu_state",
+    "WebGPUState": "backends.webgpu.state",
     "attach": "hf.hooks.attach",
     "attention": "cache.dense",
-    "calibrate": "tools.calibration.scales",
+    "calibrate": "calibration.fp8",
     "detach": "hf.hooks.attach",
-    "gated_delta_rule": "delta.rule",
+    "gated_delta_rule": "cache.delta_rule",
     "prefill": "hf.prefill",
     "read_fp8_scales": "storage.checkpoints.scales",
 }

@@ -6,9 +6,9 @@ import pytest
 import transformers as hf
 from models import save_chat_model
 
-from kvfold.tools.batch import questions, worker
-from kvfold.tools.batch.jobs import read_jobs
-from kvfold.tools.batch.results import open_results
+from kvfold.batch import questions, worker
+from kvfold.batch.jobs import read_jobs
+from kvfold.batch.results import open_results
 
 HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
 QUESTIONS = ["When?", "How often do the boats leave?", "Why?", "Who?"]

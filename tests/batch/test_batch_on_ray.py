@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvfold.batch import cluster
+from kvfold.batch.jobs import Document, Job
+from kvfold.batch.tasks import plan_tasks
 from kvfold.errors import BackendUnavailable
-from kvfold.tools.batch import cluster
-from kvfold.tools.batch.jobs import Document, Job
-from kvfold.tools.batch.tasks import plan_tasks
 
 
 def loopback_only():

@@ -13,10 +13,10 @@ from checkpoints import DOCUMENTS, contents, encode, load, run, save_model, tens
 from models import FAMILIES, HYBRIDS, assert_close, build, logits, pair, prompt
 
 import kvfold
-from kvfold.hf.running.observe import observe
+from kvfold.calibration.fp8 import largest_magnitudes
+from kvfold.documents.samples import right_padded
+from kvfold.hf.watching import observe
 from kvfold.storage.checkpoints import export
-from kvfold.tools.calibration.scales import largest_magnitudes
-from kvfold.tools.texts.samples import right_padded
 
 SAMPLES = list(map(encode, DOCUMENTS))
 

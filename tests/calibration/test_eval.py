@@ -10,13 +10,13 @@ from checkpoints import run, save_model, tokenizer
 from models import generate, logits, pair, prompt
 
 import kvfold
-from kvfold.tools.evaluation import measure
-from kvfold.tools.evaluation.measure import Bench, Measurement
-from kvfold.tools.evaluation.run import DEFAULT_SETTINGS, evaluate
-from kvfold.tools.evaluation.sizing import best_fit, project_bytes
-from kvfold.tools.evaluation.trials import make_trials
-from kvfold.tools.setting import Setting
-from kvfold.tools.texts.corpus import evaluation_corpus
+from kvfold.documents.corpus import evaluation_corpus
+from kvfold.evaluation import measure
+from kvfold.evaluation.measure import Bench, Measurement
+from kvfold.evaluation.run import DEFAULT_SETTINGS, evaluate
+from kvfold.evaluation.sizing import best_fit, project_bytes
+from kvfold.evaluation.trials import make_trials
+from kvfold.setting import Setting
 
 SMALL = "--prompt-tokens", 256, "--scored-tokens", 3, "--trials", 2
 TEXT = evaluation_corpus().documents[0].encode("ascii", "ignore").decode()

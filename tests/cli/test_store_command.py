@@ -7,7 +7,7 @@ from models import pair, prompt
 from kvfold import PrefixStore
 from kvfold.errors import InvalidInput
 from kvfold.sizes import parse_size
-from kvfold.tools.stores import choose_store
+from kvfold.storage.prefixes.choice import choose_store
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
 import kvfold
-from kvfold.tools.texts import files as text
-from kvfold.tools.texts.files import read_text
+from kvfold.documents import files as text
+from kvfold.documents.files import read_text
 
 CLEAN = "Café — “naïve” 5 €\n\nsecond line\n"
 

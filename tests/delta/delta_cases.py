@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from kvfold import BackendUnavailable
-from kvfold.backends.wgpu_device import open_device
+from kvfold.backends.webgpu.device import open_device
 
 
 def inputs(tokens, rows=1, heads=2, dk=16, dv=16, *, key_rows=None, key_heads=None, channels=False, dtype=None):

@@ -7,8 +7,8 @@ import torch
 from delta_cases import assert_matches, inputs, loop, webgpu_device
 
 import kvfold
-from kvfold.backends.wgpu_device import open_device
-from kvfold.delta.webgpu_state import WebGPUState
+from kvfold.backends.webgpu.device import open_device
+from kvfold.backends.webgpu.state import WebGPUState
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvfold.backends.base import Job, Softmax, Span, Write
-from kvfold.backends.triton_kernels import TritonBackend, launch
-from kvfold.delta import triton_kernel
-from kvfold.delta.call import Call
+from kvfold.backends.delta_call import DeltaCall
+from kvfold.backends.triton import TritonBackend, launch
+from kvfold.backends.triton import delta as triton_kernel
 from kvfold.formats import CODECS, Layout
 
 
@@ -69,8 +69,8 @@ def main():
     run("fp8_e4m3", "fp8_e5m2", (16, 32), queries=16, options=True)
     run("float32", "scaled_float16", (19, 16), torch.float32, page_tokens=16)
     x = torch.zeros(1, 1, 2, 128, dtype=torch.bfloat16)
-    triton_kernel.run(Call(x, x, x, x[..., 0], x[..., 0], 1.0, False, True), torch.zeros(1, 2, 128, 128))
-    triton_kernel.run(Call(x, x, x, x, x[..., 0], 1.0, True, False), None)
+    triton_kernel.run(DeltaCall(x, x, x, x[..., 0], x[..., 0], 1.0, False, True), torch.zeros(1, 2, 128, 128))
+    triton_kernel.run(DeltaCall(x, x, x, x, x[..., 0], 1.0, True, False), None)
     if "--all" in sys.argv:
         for name, codec in CODECS.items():
             dtype = codec.dtype if codec.is_exact else torch.bfloat16

@@ -62,7 +62,7 @@ def test_every_kernel_compiles(compilations, capability):
 
 
 def test_cpu_tensors_need_the_interpreter(target, monkeypatch):
-    from kvfold.backends.triton_kernels import launch
+    from kvfold.backends.triton import launch
 
     monkeypatch.setattr(launch, "INTERPRETED", False)
     with pytest.raises(kvfold.BackendUnavailable, match="TRITON_INTERPRET"):
@@ -70,7 +70,7 @@ def test_cpu_tensors_need_the_interpreter(target, monkeypatch):
 
 
 def test_auto_prefers_triton_for_cuda(target, monkeypatch):
-    monkeypatch.setattr("kvfold.backends.triton_kernels.create", lambda device: target.backend)
+    monkeypatch.setattr("kvfold.backends.triton.create", lambda device: target.backend)
     try:
         assert load_backend("auto", torch.device("cuda:6")) is target.backend
     finally:
@@ -78,7 +78,7 @@ def test_auto_prefers_triton_for_cuda(target, monkeypatch):
 
 
 def test_auto_warns_once_without_triton_and_the_name_never_falls_back(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kvfold.backends.triton_kernels", None)
+    monkeypatch.setitem(sys.modules, "kvfold.backends.triton", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert {load_backend("auto", torch.device(name)).name for name in ("cuda:7", "cuda:7", "cuda:8", "mps")} == {
@@ -103,9 +103,7 @@ def test_a_table_is_sent_once_and_forgotten_with_its_array_or_its_slab(target):
 
 def test_a_batch_takes_one_launch_for_each_layout_and_one_to_merge(target, monkeypatch):
     started = []
-    monkeypatch.setattr(
-        "kvfold.backends.triton_kernels.launch.start", lambda kernel, *_: started.append(kernel.__name__)
-    )
+    monkeypatch.setattr("kvfold.backends.triton.launch.start", lambda kernel, *_: started.append(kernel.__name__))
     kv = kvfold.PagedKVCache(1, 2, 16, "int4", **target.options)
     sequences = [kv.allocate_sequence() for _ in range(5)]
     for seq in sequences:
@@ -116,7 +114,7 @@ def test_a_batch_takes_one_launch_for_each_layout_and_one_to_merge(target, monke
 
 
 def test_many_queries_go_in_pieces(target, monkeypatch):
-    monkeypatch.setattr("kvfold.backends.triton_kernels._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("kvfold.backends.triton._QUERIES_AT_ONCE", 4)
     span = random_span(target, layout_of("int8", 16), 1, [70, 9])
     job, softmax = job_for(target, torch.randn(2, 2, 10, 16), 16, [span], counts(10, 3)), Softmax(1, False, 0.3, 0, 20)
     target.backend.attend([job], softmax)

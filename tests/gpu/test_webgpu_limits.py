@@ -9,7 +9,7 @@ from oracle import dense_attention, relative_error
 import kvfold
 from kvfold.backends.base import Softmax
 from kvfold.backends.webgpu import attend
-from kvfold.backends.wgpu_device import open_device
+from kvfold.backends.webgpu.device import open_device
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from models import assert_close, build, logits, prompt
 
 import kvfold
 from kvfold import _native
-from kvfold.backends.linear import MAX_ROWS, is_faster
+from kvfold.backends.cpu.linear import MAX_ROWS, is_faster
 
 pytestmark = pytest.mark.skipif(not is_faster(1), reason="this processor's build leaves linear layers to PyTorch")
 LAYERS = 15

@@ -8,7 +8,7 @@ from oracle import DTYPES
 
 from kvfold import _native
 from kvfold.backends import load_backend
-from kvfold.backends.linear import MAX_ROWS, linear
+from kvfold.backends.cpu.linear import MAX_ROWS, linear
 
 
 @pytest.fixture(autouse=True)

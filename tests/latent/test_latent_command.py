@@ -5,7 +5,7 @@ import torch
 from models import logits, prompt, save_chat_model
 
 import kvfold
-from kvfold.hf.running.loading import load_model
+from kvfold.hf.loading import load_model
 
 
 @pytest.fixture

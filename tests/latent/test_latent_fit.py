@@ -9,9 +9,9 @@ from oracle import FORMATS, relative_error
 from safetensors.torch import load, save
 
 import kvfold
+from kvfold.calibration.fit import fit_projections, key_basis, share_ranks
+from kvfold.calibration.moments import measure_moments
 from kvfold.storage.projections import load_projections, serialise_projections
-from kvfold.tools.calibration.fit import fit_projections, key_basis, share_ranks
-from kvfold.tools.calibration.moments import measure_moments
 
 ORDINARY = [family for family, config in FAMILIES.items() if "kv_lora_rank" not in config]
 MODES = {

@@ -10,9 +10,9 @@ from models import assert_close, assert_same, build, generate, logits, pair, pro
 from storage_cases import CASES, case, continuation
 
 import kvfold
+from kvfold.documents.prompts import shared_length
 from kvfold.errors import InvalidInput
 from kvfold.hf.reuse.store import PrefixStore
-from kvfold.tools.prompts import shared_length
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -1,55 +1,40 @@
-"""Backends own page memory and run kernels. Each is imported when it is first asked for."""
+"""The registry of backends. A backend owns page memory and runs kernels, and is imported when first asked for."""
 
 import warnings
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from types import ModuleType
-from typing import TypeVar
 
 import torch
 
 from kvfold.backends.base import Backend
 from kvfold.errors import BackendUnavailable, InvalidInput
 
-Loaded = TypeVar("Loaded")
-
-_MODULES = {"cpu": "native", "torch": "reference", "triton": "triton_kernels", "webgpu": "webgpu"}
+_PACKAGES = {"cpu": "cpu", "torch": "pytorch", "triton": "triton", "webgpu": "webgpu"}
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
 _EXTRAS = ("triton", "webgpu")
 
 
 def check_backend(name: str) -> None:
-    if not isinstance(name, str) or (name != "auto" and name not in _MODULES):
-        raise InvalidInput(f"Unknown backend {name!r}. Use auto, {', '.join(_MODULES)}.")
+    if not isinstance(name, str) or (name != "auto" and name not in _PACKAGES):
+        raise InvalidInput(f"Unknown backend {name!r}. Use auto, {', '.join(_PACKAGES)}.")
 
 
 @cache
 def load_backend(name: str, device: torch.device) -> Backend:
-    """The backend called `name`, for tensors on `device`."""
+    """The backend called `name`, for tensors on `device`. Only "auto" ever falls back."""
     check_backend(name)
     if name == "auto":
-        return fastest(load_backend, device)
-    backend: Backend = import_backend(name, f"kvfold.backends.{_MODULES[name]}").create(device)
-    return backend
-
-
-def fastest(load: Callable[[str, torch.device], Loaded], device: torch.device) -> Loaded:
-    """What "auto" stands for. Nothing else ever falls back."""
-    if device.type in _FASTEST:
         try:
-            return load(_FASTEST[device.type], device)
+            return load_backend(_FASTEST.get(device.type, "torch"), device)
         except BackendUnavailable as error:
             _warn_once(f"{error} Using the much slower PyTorch backend.")
-    return load("torch", device)
-
-
-def import_backend(name: str, module: str) -> ModuleType:
+            return load_backend("torch", device)
     try:
-        return import_module(module)
+        backend: Backend = import_module(f"kvfold.backends.{_PACKAGES[name]}").create(device)
     except ImportError as error:
         remedy = f'Run pip install ".[{name}]" in a clone of kvfold' if name in _EXTRAS else "Reinstall kvfold"
         raise BackendUnavailable(f"The {name} backend cannot be loaded ({error}). {remedy}.") from error
+    return backend
 
 
 @cache

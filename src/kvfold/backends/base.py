@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory
 from kvfold.formats import Layout
 
@@ -71,3 +72,10 @@ class Backend(Protocol):
         """Encodes tokens after the `stored` of each stream. Returns how many values were clipped."""
 
     def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None: ...
+
+    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+        """Fills `job.output`, float32 zeros [rows, heads, 1, tokens], with each token's attention weights,
+        summed or maximised over the real queries and their group."""
+
+    def delta_rule(self, call: DeltaCall, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output in v's dtype and a new float32 state, both contiguous. The call has rows and tokens."""

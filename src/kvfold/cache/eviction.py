@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvfold.backends.base import Job, Softmax
-from kvfold.backends.weighing import weigh
 from kvfold.cache.history import History
 from kvfold.cache.ragged import Mask, Ragged, first
 from kvfold.errors import InvalidInput
@@ -70,7 +69,7 @@ def observe(history: History, policy: Policy, queries: Tensor, counts: Counts, s
     queries, counts = last_queries(queries, counts, policy.observed_queries)
     present = first(history.held)
     weights = queries.new_zeros(len(queries), softmax.heads, 1, present.shape[1], dtype=torch.float32)
-    weigh(history.spec.body.backend, Job(queries, weights, history.spans(), counts), softmax, policy.pools_by_maximum)
+    history.spec.body.backend.weigh(Job(queries, weights, history.spans(), counts), softmax, policy.pools_by_maximum)
     joined = policy.remember(
         torch.from_numpy(history.dense_attention()),
         weights.view(present.shape).cpu(),

@@ -15,9 +15,9 @@ from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.cache.store import Store
 from kvfold.errors import InvalidInput
 from kvfold.formats import Format, parse_format
+from kvfold.hf.checkpoint import checkpoint_scales
 from kvfold.hf.model.parts import is_latent, state_bytes
 from kvfold.hf.model.plan import LayerPlan, plan_layers
-from kvfold.hf.model.scales import checkpoint_scales
 from kvfold.hf.recurrent import SnapshotRule
 from kvfold.policies import Policy, ThinK
 from kvfold.storage.projections import load_projections

@@ -7,16 +7,18 @@ import torch
 
 from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
 from kvfold.backends.memory import Memory
+from kvfold.backends.pytorch import TorchBackend
 from kvfold.backends.ranges import batches
+from kvfold.backends.webgpu import delta
 from kvfold.backends.webgpu.append import append_tokens
 from kvfold.backends.webgpu.attend import attend_batch
+from kvfold.backends.webgpu.device import open_device
 from kvfold.backends.webgpu.memory import WebGPUMemory
-from kvfold.backends.wgpu_device import open_device
 from kvfold.errors import BackendUnavailable
 from kvfold.formats import Layout
 
 
-class WebGPUBackend:
+class WebGPUBackend(TorchBackend):
     name = "webgpu"
 
     def new_memory(self, layout: Layout) -> Memory:
@@ -31,9 +33,11 @@ class WebGPUBackend:
         for batch in batches(jobs, softmax):
             attend_batch(batch, softmax)
 
+    delta_rule = staticmethod(delta.run)
+
 
 def create(device: torch.device) -> WebGPUBackend:
     if device.type != "cpu":
         raise BackendUnavailable(f"The webgpu backend takes tensors on the CPU, not on {device}. Use backend='auto'.")
     open_device()
-    return WebGPUBackend()
+    return WebGPUBackend(device)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from kvfold.backends.base import Counts, Ids, Write
 from kvfold.backends.ranges import require, written_range
+from kvfold.backends.webgpu.device import open_device
 from kvfold.backends.webgpu.memory import WebGPUMemory, buffer_bytes
 from kvfold.backends.webgpu.shaders import pipeline, upload_words
-from kvfold.backends.wgpu_device import open_device
 from kvfold.formats import Plane
 from kvfold.formats.packing import raw_bits
 

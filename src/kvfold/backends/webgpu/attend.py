@@ -9,9 +9,9 @@ from torch import Tensor
 from kvfold.backends.base import Counts, Job, Softmax, Span, Write
 from kvfold.backends.ranges import Batch, fresh_layout, require, window_of
 from kvfold.backends.webgpu.append import append_tokens
+from kvfold.backends.webgpu.device import open_device
 from kvfold.backends.webgpu.memory import WebGPUMemory, buffer_bytes
 from kvfold.backends.webgpu.shaders import pipeline, upload_words
-from kvfold.backends.wgpu_device import open_device
 from kvfold.formats import Layout
 from kvfold.formats.rotation import rotate, unrotate
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvfold.backends.base import Ids
 from kvfold.backends.memory import Memory
 from kvfold.backends.ranges import require
-from kvfold.backends.wgpu_device import Buffer, open_device
+from kvfold.backends.webgpu.device import Buffer, open_device
 from kvfold.formats import Layout
 
 _LARGEST_BUFFER = 16 << 20

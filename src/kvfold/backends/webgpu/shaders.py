@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from kvfold.backends.wgpu_device import Buffer, Pipeline, open_device
+from kvfold.backends.webgpu.device import Buffer, Pipeline, open_device
 from kvfold.formats import Layout, Plane
 
 _MANTISSA_BITS = {torch.float32: 23, torch.float16: 10, torch.bfloat16: 7, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}

@@ -12,13 +12,13 @@ import typer
 
 from kvfold.cli import options
 from kvfold.cli.output import note, show
+from kvfold.documents.files import STANDARD_INPUT, read_text
 from kvfold.errors import InvalidInput, KVFoldError
 from kvfold.sizes import readable_bytes
-from kvfold.tools.stores import store_unless_declined
-from kvfold.tools.texts.files import STANDARD_INPUT, read_text
+from kvfold.storage.prefixes.choice import store_unless_declined
 
 if TYPE_CHECKING:
-    from kvfold.tools.reader import Conversation
+    from kvfold.reader import Conversation
 
 
 def register(app: typer.Typer) -> None:
@@ -56,14 +56,14 @@ def ask(
     document = _read_document(files, encoding)
     keyboard = None if questions else _keyboard(stdin_is_taken=STANDARD_INPUT in files)
 
-    from kvfold.tools.setting import Setting
+    from kvfold.setting import Setting
 
     setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
 
     from kvfold.hf.cache import Cache
+    from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.hf.reuse.store import PrefixStore
-    from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
-    from kvfold.tools.reader import Conversation, Reader
+    from kvfold.reader import Conversation, Reader
 
     prefixes = PrefixStore(*choice) if choice and document else None
     quieten_transformers()

@@ -40,10 +40,10 @@ def batch(
     as_json: options.Json = False,
 ) -> None:
     """Answer many questions about many documents. Run it again to resume."""
-    from kvfold.tools.batch.jobs import read_jobs
-    from kvfold.tools.batch.results import open_results
-    from kvfold.tools.setting import Setting
-    from kvfold.tools.stores import store_unless_declined
+    from kvfold.batch.jobs import read_jobs
+    from kvfold.batch.results import open_results
+    from kvfold.setting import Setting
+    from kvfold.storage.prefixes.choice import store_unless_declined
 
     if workers is not None and ray is None:
         raise InvalidInput("--workers needs --ray. Without it, one process uses all the cores.")
@@ -54,9 +54,9 @@ def batch(
         choice = choice._replace(location=os.path.abspath(os.path.expanduser(choice.location)))
     jobs = read_jobs(file, encoding, [model, str(setting), dtype, max_new_tokens])
     with open_results(output, jobs) as results:
+        from kvfold.batch.run import run_jobs
+        from kvfold.batch.worker import Recipe
         from kvfold.hf.reuse.store import PrefixStore
-        from kvfold.tools.batch.run import run_jobs
-        from kvfold.tools.batch.worker import Recipe
 
         if resumed := len(results.outcomes):
             note(f"Resuming: {resumed:,} of {len(jobs):,} rows have their answers.")

@@ -49,14 +49,14 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Save a copy of a model with FP8 KV scales, or fit latents."""
-    from kvfold.hf.running.loading import quieten_transformers
-    from kvfold.tools.calibration.scales import calibrate as run
+    from kvfold.calibration.fp8 import calibrate as run
+    from kvfold.hf.loading import quieten_transformers
 
     quieten_transformers()
     dtype = _SHORT_DTYPES.get(dtype, dtype)
     if latent_ratio is not None:
-        from kvfold.tools.calibration.latents import calibrate_latents
-        from kvfold.tools.texts.corpus import choose_corpus
+        from kvfold.calibration.latents import calibrate_latents
+        from kvfold.documents.corpus import choose_corpus
 
         if scheme != "kv_scale" or per_head or batch_size != 1:
             raise InvalidInput("--scheme, --per-head and --batch-size are for FP8 scales. Leave them out for latents.")

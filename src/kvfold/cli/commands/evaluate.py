@@ -10,10 +10,10 @@ import typer
 
 from kvfold.cli import corpus_options, options
 from kvfold.cli.output import note, show
+from kvfold.documents.corpus import evaluation_corpus, read_corpus
 from kvfold.errors import InvalidInput
+from kvfold.evaluation.plot import plot, require_matplotlib
 from kvfold.sizes import parse_size
-from kvfold.tools.evaluation.plot import plot, require_matplotlib
-from kvfold.tools.texts.corpus import evaluation_corpus, read_corpus
 
 
 def register(app: typer.Typer) -> None:
@@ -68,18 +68,18 @@ def evaluate(
         require_matplotlib()
     corpus = read_corpus(files or [], field, encoding) if files or field else evaluation_corpus()
 
-    from kvfold.tools.setting import Setting
+    from kvfold.setting import Setting
 
     named = [Setting.parse(spec) for spec in specs or []]
     flagged = Setting(format or "int8", evict, compression_ratio, budget, adaptive, prune, latent)
     if format is not None or flagged != Setting():
         named.append(flagged)
 
+    from kvfold.evaluation import run
+    from kvfold.evaluation.table import recommendation, remarks, table
+    from kvfold.evaluation.trials import make_trials
+    from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.hf.model import context, parts
-    from kvfold.hf.running.loading import load_model, load_tokenizer, quieten_transformers
-    from kvfold.tools.evaluation import run
-    from kvfold.tools.evaluation.table import recommendation, remarks, table
-    from kvfold.tools.evaluation.trials import make_trials
 
     quieten_transformers()
     tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from kvfold.delta.rule import gated_delta_rule
+from kvfold.cache.delta_rule import gated_delta_rule
 from kvfold.errors import UnsupportedModel
 from kvfold.hf.hooks.overrides import Method, override
 from kvfold.hf.model.parts import delta_layers

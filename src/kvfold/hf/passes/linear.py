@@ -84,4 +84,4 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 @cache
 def _kernel() -> Any:
     """An install without native code has no such module, and no cpu backend."""
-    return import_module("kvfold.backends.linear")
+    return import_module("kvfold.backends.cpu.linear")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kvfold.backends.base import Job, Span
-from kvfold.backends.weighing import weigh
 from kvfold.cache.compression import Observation
 from kvfold.cache.history import History
 from kvfold.cache.ragged import Ragged, first
@@ -43,7 +42,7 @@ class _ReplayPass(ForwardPass):
         sinks = np.minimum(starts, self._sinks)
         spans = _between(past, sinks * 0, sinks) + _between(past, starts, starts + self._count)
         weights = keys.new_zeros(1, len(sinks), 1, self._sinks + self._count + self.tokens, dtype=torch.float32)
-        weigh(past.spec.body.backend, Job(seen.queries, weights, spans, None, keys, values), seen.softmax, True)
+        past.spec.body.backend.weigh(Job(seen.queries, weights, spans, None, keys, values), seen.softmax, True)
         places = sinks[:, None] + np.arange(self._count)
         self.scores[layer] = np.maximum(np.take_along_axis(weights[0, :, 0].cpu().numpy(), places, 1), _SCORED)
 

@@ -1,0 +1,43 @@
+"""The `torch` backend: the reference, in plain PyTorch on any device. Other backends inherit what they lack."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
+from kvfold.backends.memory import Memory
+from kvfold.backends.pytorch import delta
+from kvfold.backends.pytorch.append import append_tokens
+from kvfold.backends.pytorch.attention import attend_in_blocks, weigh_in_blocks
+from kvfold.formats import Layout
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def new_memory(self, layout: Layout) -> Memory:
+        return Memory(layout, self.device)
+
+    @torch.no_grad()
+    def append(self, memory: Memory, table: Ids, stored: Counts, write: Write) -> int:
+        return append_tokens(memory, table, stored, write)
+
+    @torch.no_grad()
+    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
+        with torch.autocast(self.device.type, enabled=False):
+            for job in jobs:
+                if job.output.numel():
+                    attend_in_blocks(job, softmax)
+
+    @torch.no_grad()
+    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+        weigh_in_blocks(job, softmax, by_maximum)
+
+    delta_rule = staticmethod(delta.run)
+
+
+def create(device: torch.device) -> TorchBackend:
+    return TorchBackend(device)

@@ -1,0 +1,46 @@
+"""Attention with a running softmax, and the attention that each token receives, a block of pages at a time."""
+
+import torch
+from torch import Tensor
+
+from kvfold.backends.base import Job, Softmax
+from kvfold.backends.pytorch.logits import blocks_of, logits_of, query_blocks
+from kvfold.formats.rotation import unrotate
+
+
+def attend_in_blocks(job: Job, softmax: Softmax) -> None:
+    rows = len(job.queries)
+    for queries in query_blocks(job, softmax):
+        shape = (*queries.vectors.shape[:-1], 1)
+        peak, total = queries.vectors.new_full(shape, -3e38), queries.vectors.new_zeros(shape)
+        if softmax.sinks is not None:
+            sinks = softmax.sinks.repeat(rows).view(*shape[:2], 1, 1)
+            peak = torch.maximum(peak, sinks)
+            total = (sinks - peak).exp()
+        output = queries.vectors.new_zeros(*shape[:-1], job.output.shape[-1])
+        for block in blocks_of(job, softmax, queries):
+            logits = logits_of(queries, block, softmax)
+            previous, peak = peak, torch.maximum(peak, logits.amax(-1, keepdim=True))
+            decay, weights = (previous - peak).exp(), (logits - peak).exp()
+            total = total * decay + weights.sum(-1, keepdim=True)
+            mixed = (weights.flatten(1, 2) @ block.values).view_as(output)
+            output = output * decay + (unrotate(mixed) if block.values_rotated else mixed)
+        output = (output / total).masked_fill((total == 0) | ~queries.real, 0.0)
+        job.output[:, :, queries.tokens] = output.view(rows, -1, *output.shape[2:])
+
+
+def weigh_in_blocks(job: Job, softmax: Softmax, by_maximum: bool) -> None:
+    output = job.output.view(-1, job.output.shape[-1])
+    for queries in query_blocks(job, softmax):
+        shape = (*queries.vectors.shape[:-1], 1)
+        normaliser: Tensor = queries.vectors.new_full(shape, -3e38)
+        if softmax.sinks is not None:
+            normaliser = normaliser.logaddexp(softmax.sinks.repeat(len(job.queries)).view(*shape[:2], 1, 1))
+        for block in blocks_of(job, softmax, queries):
+            normaliser = normaliser.logaddexp(logits_of(queries, block, softmax).logsumexp(-1, keepdim=True))
+        for block in blocks_of(job, softmax, queries):
+            weights = (logits_of(queries, block, softmax) - normaliser).exp().masked_fill(~queries.real, 0.0)
+            # Absent tokens weigh nothing, so they can land anywhere.
+            places = torch.from_numpy(block.positions.clip(0)).to(output.device)
+            pooled = weights.amax((1, 2)) if by_maximum else weights.sum((1, 2))
+            output.scatter_reduce_(1, places, pooled.to(output.dtype), "amax" if by_maximum else "sum")

@@ -1,0 +1,101 @@
+# mypy: ignore-errors
+# Kernels are in Triton's language, whose annotations are not Python types.
+"""Reads tiles of a page. Keys come as [tokens, channels] and values as [channels, tokens]: the axis
+that attention sums over is last, and it is also the axis along which words are packed."""
+
+import triton
+import triton.language as tl
+
+from kvfold.backends.triton.numbers import from_bfloat16
+
+
+@triton.jit
+def page_at(table, column):
+    # Without the hint, loads through an address that was itself loaded are not vectorised.
+    return tl.multiple_of(tl.load(table + column).to(tl.pointer_type(tl.uint8)), 16)
+
+
+@triton.jit
+def part_of(page, OFFSET: tl.constexpr, DTYPE: tl.constexpr):
+    return (page + OFFSET).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def load_codes(page, first, held, P: tl.constexpr, TILE: tl.constexpr, DEALT: tl.constexpr):
+    """Unscaled, in a float type that holds them exactly. Slots that are not `held` may contain anything.
+
+    With `DEALT`, the last axis of int4 codes is in the order that `deal` gives.
+    """
+    slot, channel = first + tl.arange(0, TILE), tl.arange(0, P.block)
+    if P.is_integer:
+        PACKED: tl.constexpr = 32 // P.bits
+        words = part_of(page, P.codes, tl.int32)
+        if P.is_keys:
+            row = tl.arange(0, P.block // PACKED)[None, :]
+            words = tl.load(words + row * P.tokens + slot[:, None], row < P.padded_width // PACKED, 0)
+            return tl.reshape(_levels(words, P.bits, DEALT), (TILE, P.block))
+        else:
+            row = first // PACKED + tl.arange(0, TILE // PACKED)[None, :]
+            words = tl.load(words + row * P.padded_width + channel[:, None], channel[:, None] < P.padded_width, 0)
+            return tl.reshape(_levels(words, P.bits, DEALT), (P.block, TILE))
+    else:
+        if P.is_keys:
+            place, wanted = channel[None, :] * P.tokens + slot[:, None], channel[None, :] < P.width
+        else:
+            place = slot[None, :] * P.padded_width + channel[:, None]
+            wanted = held[None, :] & (channel[:, None] < P.padded_width)
+        if P.bits == 32:
+            return tl.load(part_of(page, P.codes, tl.float32) + place, wanted, 0.0)
+        elif P.bits == 16:
+            bits = tl.load(part_of(page, P.codes, tl.int16) + place, wanted, 0)
+            return bits.to(tl.bfloat16 if P.codec == "bfloat16" else tl.float16, bitcast=True)
+        else:
+            # By shifts, because sm_80 has no FP8 type. E4M3 comes out 256 times too small.
+            bits = tl.load(part_of(page, P.codes, tl.int8) + place, wanted, 0).to(tl.int16)
+            bits = (bits << 7 & -0x4001) if P.codec == "fp8_e4m3" else bits << 8
+            return bits.to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def load_scales(page, first, P: tl.constexpr, TILE: tl.constexpr):
+    """What `load_codes` has to be multiplied by, and which keys are centred."""
+    signed = _load_bfloat16(page, P.scales, first + tl.arange(0, TILE), P.tokens)
+    scales = tl.abs(signed) * (512.0 if P.is_integer else 1.0)
+    if P.page_scale >= 0:
+        scales *= tl.load(part_of(page, P.page_scale, tl.float32)) * (256.0 if P.codec == "fp8_e4m3" else 1.0)
+    return scales, signed.to(tl.int32, bitcast=True) < 0
+
+
+@triton.jit
+def load_centre(page, P: tl.constexpr):
+    return _load_bfloat16(page, P.centre, tl.arange(0, P.block), P.width)
+
+
+@triton.jit
+def _load_bfloat16(page, OFFSET: tl.constexpr, index, COUNT: tl.constexpr):
+    # As whole words, because Triton does not prefetch anything narrower.
+    words = tl.load(part_of(page, OFFSET, tl.int32) + index // 2, index < COUNT, 0)
+    return from_bfloat16(words >> index % 2 * 16)
+
+
+@triton.jit
+def deal(x):
+    """Of each eight rows, the first four go to the top half and the others to the bottom half.
+
+    A thread gives a tensor core four neighbouring codes. In this order both fours of an int4 word stay
+    in the thread that unpacked them, and do not go through shared memory.
+    """
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0] // 8, 2, 4, x.shape[1])), (1, 0, 2, 3)), x.shape)
+
+
+@triton.jit
+def _levels(words, BITS: tl.constexpr, DEALT: tl.constexpr):
+    """512 times too small. Masking two codes makes a pair of subnormal float16, which needs no conversion."""
+    if BITS == 8:
+        pairs = tl.join(words, words >> 8) & 0x00FF00FF
+    else:
+        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
+        if DEALT:
+            pairs = tl.permute(pairs, (0, 2, 1, 3))
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+    return halves * 32768.0 - ((1 << BITS) - 1) / 1024

@@ -1,1 +1,0 @@
-"""Loading and running a model for the tools."""

@@ -1,0 +1,73 @@
+"""Reads a document once, and answers any number of conversations about it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvfold.documents.prompts import Prompts, shared_length
+from kvfold.errors import InvalidInput
+from kvfold.hf.answers import Answer, stream_answer
+from kvfold.hf.cache import Cache
+from kvfold.hf.model.context import check_context, context_length, rope_switch
+from kvfold.hf.model.parts import text_config
+from kvfold.hf.prefill import prefill
+from kvfold.hf.reuse.store import PrefixStore
+
+
+class Reader:
+    def __init__(self, model: Any, tokenizer: Any, document: str) -> None:
+        self.model, self.tokenizer, self.config = model, tokenizer, text_config(model)
+        self.prompts = Prompts(tokenizer, document, context_length(self.config))
+        self.prefix = self.prompts.prefix()
+        check_context(self.config, len(self.prefix))
+
+    def read(self, cache: Cache, progress: bool = True) -> Cache:
+        """Fills an empty cache with the document."""
+        return prefill(self.model, torch.tensor([self.prefix], dtype=torch.long), cache, progress=progress)
+
+    def read_stored(self, store: PrefixStore, cache_options: dict[str, Any], progress: bool = True) -> Cache:
+        """A cache of the document, with as much as possible taken from the store."""
+        ids = torch.tensor([[*self.prefix, 0]])  # the store leaves out the last token
+        return store.prefill(self.model, ids, progress=progress, **cache_options)
+
+    def room_after(self, prompt: list[int]) -> int | None:
+        """How many tokens the model's context leaves for an answer."""
+        check_context(self.config, len(prompt))
+        context = context_length(self.config)
+        return None if context is None else context + 1 - len(prompt)
+
+
+class Conversation:
+    """Turns on a fork of `document_cache`, which holds the reader's prefix and is left as it is."""
+
+    def __init__(self, reader: Reader, document_cache: Cache) -> None:
+        self.cache = document_cache
+        self._reader, self._document_cache = reader, document_cache
+        self._cached = reader.prefix
+        self._turns: list[str] = []
+
+    def ask(self, question: str, max_new_tokens: int, show: Callable[[str], object] = len) -> Answer:
+        """A question that fails or is interrupted leaves the conversation as it was."""
+        reader = self._reader
+        prompt = reader.prompts.conversation([*self._turns, question])
+        limit = min(max_new_tokens, reader.room_after(prompt) or max_new_tokens)
+        cache = self.cache_for(prompt)
+        answer = stream_answer(reader.model, reader.tokenizer, prompt, cache, limit, show)
+        self.cache, self._cached = cache, (prompt + answer.token_ids)[: cache.get_seq_length()]
+        self._turns += question, answer.text
+        return answer
+
+    def cache_for(self, prompt: list[int]) -> Cache:
+        """Chat templates may rewrite earlier turns, so the cached tokens are not always a prefix."""
+        switch = rope_switch(self._reader.config)
+        for cache, cached in ((self.cache, self._cached), (self._document_cache, self._reader.prefix)):
+            fork, shared = cache.fork(), shared_length(cached, prompt[:-1])
+            try:
+                fork.crop(shared - len(cached))
+            except InvalidInput:
+                continue  # those pages are gone
+            if switch is None or not shared <= switch < len(prompt):
+                return fork
+        fork.reset()
+        return fork

@@ -1,1 +1,0 @@
-"""Users' text: from files and rows to samples of tokens."""
