@@ -8,8 +8,9 @@ from common import in_turns, load, start, table, texts, token_ids, watching
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import kvfold
-from kvfold.hf.passes.forward import ForwardPass
+from kvfold.cache.sequence import unpaged_bytes
 from kvfold.pages import Allocator
+from kvfold.runtime.compression import Observer
 
 TOKENS, BUDGET, CHUNK = 8000, 1024, 512
 
@@ -19,10 +20,10 @@ def budgeted(model: Any, ids: torch.Tensor) -> int:
     cache, peaks = kvfold.Cache(model, "exact", kvfold.SnapKV(budget=BUDGET)), [0]
 
     def record(allocator: Allocator, _: float) -> None:
-        if allocator.budget is cache._settings.store.budget:
-            peaks.append(allocator.budget.used + cache._state.unpaged_bytes)
+        if allocator.budget is cache._settings.pools.budget:
+            peaks.append(allocator.budget.used + unpaged_bytes(cache._rows.sequences))
 
-    with watching(Allocator, "allocate", record):
+    with watching(Allocator, "register", record):
         kvfold.prefill(model, ids, cache, chunk_size=CHUNK, progress=False)
     return max(peaks)
 
@@ -38,7 +39,7 @@ def main() -> None:
     marks.append(time.perf_counter())
     # Timed inside one prefill, because two whole prefills differ by more than the policy costs.
     storing: list[float] = []
-    with watching(ForwardPass, "_append", lambda _, seconds: storing.append(seconds)):
+    with watching(Observer, "see", lambda _, seconds: storing.append(seconds)):
         model(ids, cache=kvfold.Cache(model, "exact", kvfold.SnapKV(0.75)), logits_to_keep=1)
     stock_time, chunked, whole = marks[1] - marks[0], marks[2] - marks[1], time.perf_counter() - marks[2]
 

@@ -24,7 +24,7 @@ from llama_cpp_peer import GGML_TYPES
 
 import kvfold
 from kvfold.backends.cpu import linear
-from kvfold.hf.passes.forward import ForwardPass
+from kvfold.runtime.step import Step
 
 # The cache's type, and whether flash attention is on; quantised values need it.
 PEER_SETTINGS = [("f16", False), ("f16", True), ("q8_0", True)]
@@ -82,7 +82,7 @@ def breakdown(model: Any, cache: Any, ids: torch.Tensor) -> None:
     with (
         watching(linear, "linear", lambda _, seconds: spent.update({"Linear layers": seconds})),
         watching(NativeBackend, "attend", lambda _, seconds: spent.update({"Attention": seconds})),
-        watching(ForwardPass, "result", lambda _, seconds: spent.update({"Appending": seconds})),
+        watching(Step, "commit", lambda _, seconds: spent.update({"Appending": seconds})),
     ):
         began = time.perf_counter()
         for _ in range(4):

@@ -1,5 +1,6 @@
 """Float64 attention, written out in full. It shares no code with any backend."""
 
+import numpy as np
 import torch
 
 FORMATS = ["exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2"]
@@ -26,9 +27,23 @@ def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-300)).item()
 
 
-def assert_no_leaks(store, histories):
-    """Every reference in the store's pools belongs to one of `histories`."""
-    tables = {table._references for history in histories for table in history.tables()}
-    for pool in store.pools.values():
-        pool.allocator.check_integrity([table.ids for table in tables if table.allocator is pool.allocator])
-        assert bool(pool.memory.slabs) == bool(pool.allocator.pages_in_use)
+def sequences_of(*caches):
+    return [
+        x for cache in caches for x in (cache._rows.sequences if hasattr(cache, "_rows") else cache._sequences.values())
+    ]
+
+
+def histories(cache, row=0):
+    """One for each attention layer."""
+    return list(cache._rows.sequences[row].by_layer().values())
+
+
+def assert_no_leaks(pools, *caches):
+    """Every reference in the pools is one of the caches', and no slab is open without one."""
+    tables = {table for x in sequences_of(*caches) for history in x.histories for table in history.tables()}
+    pools.release()
+    for _, memory, allocator in pools.by_kind.values():
+        listed = np.concatenate([np.zeros(0, int), *(x.ids[x.ids >= 0] for x in tables if x.allocator is allocator)])
+        assert np.array_equal(np.bincount(listed, minlength=len(allocator._references) - 1), allocator._references[:-1])
+        assert allocator._in_use == len(set(listed.tolist()))
+        assert {index for index in memory._slabs if memory.opened(index)} == set((listed // memory.slab_pages).tolist())

@@ -191,6 +191,11 @@ inline void merge(const Softmax& softmax, const Task& task, const float* partial
     }
     if (total == 0) memset(output, 0, sizeof(float) * width);
     else for (int c = 0; c < width; ++c) output[c] /= total;
+    if (task.stream->output.dtype == Codec::f16)  // as `formats.codecs.saturated`
+      for (int c = 0; c < width; c += kLanes) {
+        const Floats x = load(output + c);
+        store(output + c, magnitude(x) < kInfinity ? minimum(maximum(x, splat(-65504)), splat(65504)) : x);
+      }
     write_row(task.stream->output, head, token, width, output);
   }
 }

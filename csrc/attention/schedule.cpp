@@ -66,7 +66,7 @@ Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int
   return layout;
 }
 
-int64_t run_appends(const std::vector<Append>& appends) {
+void run_appends(const std::vector<Append>& appends) {
   double operations = 0;
   for (const Append& job : appends) {
     const Plane& plane = job.is_keys ? job.layout->keys : job.layout->values;
@@ -74,11 +74,10 @@ int64_t run_appends(const std::vector<Append>& appends) {
     operations += 32.0 * plane.width * (plane.scales < 0 ? job.count : std::max<int64_t>(job.count, 8));
   }
   const AttentionKernels& kernels = current_build().attention;
-  std::atomic<int64_t> clipped{0};
   parallel_for(appends.size(), worker_count(appends.size(), operations), [&](int64_t task, int) {
-    if (const int64_t count = kernels.append(appends[task])) clipped += count;
+    const Append& job = appends[task];
+    if (const int64_t count = kernels.append(job); count && job.clipped) __atomic_fetch_add(job.clipped, count, __ATOMIC_RELAXED);
   });
-  return clipped;
 }
 
 void run_attention(const Softmax& softmax, const std::vector<Stream>& streams) {

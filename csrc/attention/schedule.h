@@ -9,8 +9,7 @@ namespace kvfold {
 
 Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens);
 
-// Returns the number of clipped values.
-int64_t run_appends(const std::vector<Append>& appends);
+void run_appends(const std::vector<Append>& appends);
 
 void run_attention(const Softmax& softmax, const std::vector<Stream>& streams);
 

@@ -34,6 +34,7 @@ struct Append {
   Rows source;
   float fixed_scale;    // FP8 only; 0 asks for a scale per token
   const float* centre;  // for pages opened here; null predicts it from the page before
+  int64_t* clipped;     // the count to add to, or null
 };
 
 // The slots [start, stop) of `pages`.

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from kvfold.cache.latent import CompressedKVCache, MultiHeadLatentAttention
     from kvfold.cache.paged import PagedKVCache
     from kvfold.calibration.fp8 import calibrate
+    from kvfold.hf.attach import attach, detach
     from kvfold.hf.cache import Cache
-    from kvfold.hf.hooks.attach import attach, detach
     from kvfold.hf.prefill import prefill
-    from kvfold.hf.reuse.store import PrefixStore
+    from kvfold.hf.prefix_store import PrefixStore
     from kvfold.hf.stats import CacheStats
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
     from kvfold.storage.checkpoints.scales import read_fp8_scales
@@ -32,16 +32,16 @@ _HOMES = {
     "MultiHeadLatentAttention": "cache.latent",
     "PagedKVCache": "cache.paged",
     "Policy": "policies",
-    "PrefixStore": "hf.reuse.store",
+    "PrefixStore": "hf.prefix_store",
     "PyramidKV": "policies",
     "SnapKV": "policies",
     "StreamingLLM": "policies",
     "ThinK": "policies",
     "WebGPUState": "backends.webgpu.state",
-    "attach": "hf.hooks.attach",
+    "attach": "hf.attach",
     "attention": "cache.dense",
     "calibrate": "calibration.fp8",
-    "detach": "hf.hooks.attach",
+    "detach": "hf.attach",
     "gated_delta_rule": "cache.delta_rule",
     "prefill": "hf.prefill",
     "read_fp8_scales": "storage.checkpoints.scales",

@@ -29,6 +29,26 @@ def resolve_device(device: torch.device | str) -> torch.device:
         raise InvalidInput(f"The device {device!r} is not available: {str(error).splitlines()[0]}") from error
 
 
+def has_data(x: Any) -> bool:
+    """Fake tensors, and those whose storage was freed, have shapes and addresses with no memory behind them."""
+    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x._is_zerotensor():
+        return False
+    try:
+        storage = x.untyped_storage()
+        if not x.numel() or storage.device.type == "meta":
+            return storage.device.type != "meta"
+        extent = x.numel() if x.is_contiguous() else 1 + sum(map(operator.mul, x.shape, x.stride())) - sum(x.stride())
+        return storage.data_ptr() != 0 and (x.storage_offset() + extent) * x.element_size() <= storage.nbytes()
+    except RuntimeError:  # a wrapper, as of vmap
+        return False
+
+
+def refuse_tracing() -> None:
+    """A trace records PyTorch's operations, and would replay an empty output in the place of a kernel's."""
+    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise InvalidInput("kvfold's kernels cannot be traced. Call them outside torch.jit.trace and make_fx.")
+
+
 def check_tensor(
     name: str,
     x: Any,
@@ -37,7 +57,8 @@ def check_tensor(
     device: torch.device | None = None,
 ) -> None:
     """An axis that `shape` names, and does not number, may have any size."""
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.is_meta:
+    refuse_tracing()
+    if not has_data(x):
         raise InvalidInput(f"{name} must be a dense tensor with data, not {type(x).__name__}.")
     if x.ndim != len(shape) or any(
         isinstance(wanted, int) and wanted != size for wanted, size in zip(shape, x.shape, strict=True)

@@ -23,3 +23,12 @@ class BackendUnavailable(KVFoldError):
 
 class CacheFileError(KVFoldError):
     """A saved cache cannot be written or read: it is missing, truncated, altered, newer, or for another model."""
+
+
+def forget_locals(error: BaseException) -> None:
+    """Empties kvfold's finished frames in the traceback, which would hold a failed call's pages while it is kept."""
+    trace = error.__traceback__
+    while trace := trace and trace.tb_next:
+        if trace.tb_frame.f_globals.get("__name__", "").startswith("kvfold."):
+            trace.tb_frame.clear()
+            _ = trace.tb_frame.f_locals  # refreshes the copy that a debugger or a tracer has made

@@ -9,10 +9,9 @@ from kvfold.documents.prompts import Prompts, shared_length
 from kvfold.errors import InvalidInput
 from kvfold.hf.answers import Answer, stream_answer
 from kvfold.hf.cache import Cache
-from kvfold.hf.model.context import check_context, context_length, rope_switch
-from kvfold.hf.model.parts import text_config
+from kvfold.hf.model import check_context, context_length, rope_switch, text_config
 from kvfold.hf.prefill import prefill
-from kvfold.hf.reuse.store import PrefixStore
+from kvfold.hf.prefix_store import PrefixStore
 
 
 class Reader:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvfold.errors import InvalidInput
 from kvfold.formats import Format, parse_format
-from kvfold.policies import POLICIES, KVzip, Policy, ThinK
+from kvfold.policies import POLICIES, Policy, ReplayPolicy, ThinK
 
 _EXAMPLE = "int4+snapkv:0.75+adaptive+think:0.4"
 
@@ -73,5 +73,5 @@ class Setting:
             raise InvalidInput(f"Unknown policy {self.evict!r}. Use one of {', '.join(POLICIES)}.")
         if (self.compression_ratio is None) == (self.budget is None):
             raise InvalidInput("--evict needs exactly one of --compression-ratio and --budget.")
-        extra = {"tokenizer": tokenizer} if kind is KVzip else {}
+        extra = {"tokenizer": tokenizer} if issubclass(kind, ReplayPolicy) else {}
         return kind(self.compression_ratio, self.budget, adaptive=self.adaptive, **extra)

@@ -32,8 +32,8 @@ static void attend(const std::vector<int>& n) {
 
   std::vector<uint8_t*> pages((tokens + 63) / 64);
   for (uint8_t*& page : pages) page = static_cast<uint8_t*>(calloc(layout.page_bytes + kSlabSlack, 1));
-  run_appends({{&layout, true, pages.data(), 0, tokens, keys, 0, nullptr},
-               {&layout, false, pages.data(), 0, tokens, values, 0, nullptr}});
+  run_appends({{&layout, true, pages.data(), 0, tokens, keys, 0, nullptr, nullptr},
+               {&layout, false, pages.data(), 0, tokens, values, 0, nullptr, nullptr}});
   const Run run{&layout, pages.data(), 0, tokens, nullptr};
   const Rows output = allocate(dtype, group, queries, value_width), weights = allocate(Codec::f32, 1, 1, tokens);
   run_attention(softmax, {{&run, 1, tokens, queries, query, output, nullptr}});

@@ -60,13 +60,13 @@ def test_pages_and_attention(driver, name, format, dtype, sizes):
 
     backend, table = load_backend("torch", torch.device("cpu")), np.arange(-(-tokens // 64), dtype=np.int32)[None]
     memory = backend.new_memory(Layout.of(codec, key_width, codec, value_width, 64))
-    memory.open_slab(0)
+    memory.held = memory.slab(0)
     backend.append(memory, table, np.array([0]), Write(k[None], v[None]))
     expected_pages = memory.read(table[0]).flatten()
     pages, output, weights = result.tensor_split([len(expected_pages), len(result) - 4 * tokens])
     assert torch.equal(pages, expected_pages)
 
-    k, v = (x[:, :tokens] for x in decode_span(Span(memory, table, None, np.array([tokens])), np.array([0])))
+    k, v = (x[:, :tokens] for x in decode_span(Span(memory, table, None, np.array([tokens]))))
     options = {"scale": 0.25, "softcap": softcap, "window": window}
     k = torch.cat([v, k], -1) if latent else k
     expected = dense_attention(q, k, v, **options)

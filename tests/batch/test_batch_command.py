@@ -68,7 +68,7 @@ def test_each_row_gets_the_answer_that_the_stock_model_gives_it_alone(batch, bat
     assert family != "llama" or len({result["new_tokens"] for result in results}) > 1
     assert [result["row"] for result in results] == list(range(1, 9))
     assert reads == [HARBOUR.strip(), MILL]
-    assert batches == ([2, 1, 1] * 2 if family == "qwen3_5_text" else [4, 4])
+    assert batches == [4, 4]
 
 
 @pytest.mark.parametrize("options", [("--format", "int8"), ("--evict", "keydiff", "--compression-ratio", 0.5)])
@@ -134,7 +134,7 @@ def test_rows_can_be_added_but_answers_to_another_job_are_never_mixed_in(batch, 
 
 def test_a_second_job_takes_its_documents_from_the_store(batch, tmp_path, monkeypatch):
     first = batch(ROWS[:1])[1]
-    monkeypatch.setattr("kvfold.hf.reuse.store.prefill", None)
+    monkeypatch.setattr("kvfold.hf.prefix_store.prefill", None)
     assert batch(ROWS[:1], output=tmp_path / "again.jsonl")[1] == first
 
 

@@ -29,9 +29,9 @@ def test_stale_bytes_in_a_page_change_nothing(backend, format):
     outputs = []
     for dirty in (False, True):
         kv, seq = new(format, backend=backend)
-        pins = [pool.allocator.allocate(1) for pool in kv._store.pools.values()]  # keeps the slabs open
-        for pool in kv._store.pools.values():
-            pool.memory.slabs[0].fill_(255 if dirty else 0)
+        pins = [pool.memory.slab(0) for pool in kv._pools.by_kind.values()]  # keeps the slabs open
+        for pool in kv._pools.by_kind.values():
+            pool.memory.slab(0).data.fill_(255 if dirty else 0)
         for part in data.split([5, 16], 2):
             kv.append(0, seq, *part)
             outputs.append(kv.attend(0, seq, queries))
@@ -74,7 +74,7 @@ def test_an_append_past_the_limit_changes_nothing(format):
     assert kv.seq_len(0, seq) == length
     assert torch.equal(torch.stack(kv.get_kv(0, seq)), content)
     gc.collect()
-    assert_no_leaks(kv._store, kv._histories())
+    assert_no_leaks(kv._pools, kv)
     kv.truncate(seq, length - 5)
     kv.append(0, seq, *tokens(5))
 
@@ -95,8 +95,7 @@ def test_a_system_out_of_memory_changes_nothing(monkeypatch):
     with pytest.raises(kvfold.OutOfPages, match="no memory left"):
         kv.append(0, seq, *tokens(20_000))
     assert kv.seq_len(0, seq) == 10
-    assert_no_leaks(kv._store, kv._histories())
-    assert len(kv._specs[0].body.memory.slabs) == 1
+    assert_no_leaks(kv._pools, kv)
 
 
 @pytest.mark.parametrize("format", ["exact", "int4"])

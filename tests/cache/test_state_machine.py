@@ -91,13 +91,13 @@ class Store(RuleBasedStateMachine):
 
     @invariant()
     def pages_are_accounted_for(self):
-        assert_no_leaks(self.kv._store, self.kv._histories())
-        assert self.limit is None or self.kv._store.budget.used <= self.limit
+        assert_no_leaks(self.kv._pools, self.kv)
+        assert self.limit is None or self.kv._pools.budget.used <= self.limit
 
     def teardown(self):
         for seq in self.dense:
             self.kv.free_sequence(seq)
-        assert self.kv.nbytes == self.kv._store.budget.used == 0
+        assert self.kv.nbytes == self.kv._pools.budget.used == 0
 
 
 @pytest.mark.parametrize("name", ["cpu", "torch"])

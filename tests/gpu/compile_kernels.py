@@ -46,7 +46,7 @@ def run(keys, values, widths, dtype=torch.bfloat16, queries=1, options=False, pa
     """`options` turns on all that is optional: latents, pruning, a cap, sinks, fresh tokens, centres and scales."""
     backend = TritonBackend(torch.device("cpu"))
     memory = backend.new_memory(Layout.of(CODECS[keys], widths[0], CODECS[values], widths[1], page_tokens))
-    memory.open_slab(0)
+    memory.held = memory.slab(0)
     table, stored = np.array([[0], [1]], np.int32), np.zeros(2, np.int64)
     write = Write(*(torch.zeros(1, 2, 16, width, dtype=dtype) for width in widths))
     job = Job(

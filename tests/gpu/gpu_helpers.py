@@ -58,8 +58,7 @@ class Pages:
         count = streams * -(-tokens // layout.page_tokens)
         order = np.random.default_rng(0).permutation(count)
         self.table = (order // 2 + order % 2 * self.memory.slab_pages).astype(np.int32).reshape(streams, -1)
-        for slab in (0, 1):
-            self.memory.open_slab(slab)
+        self.memory.held = [self.memory.slab(index) for index in (0, 1)]  # as a table would hold them
         self.fill(torch.full((count, layout.page_bytes), 255, dtype=torch.uint8))
 
     def fill(self, pages):

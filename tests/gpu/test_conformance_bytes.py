@@ -95,7 +95,5 @@ def test_pages_are_read_written_and_copied_across_slabs(target):
     read = memory.read(np.append(ids, np.int32(-1)))
     assert read.device == memory.device
     assert torch.equal(read.cpu(), torch.cat((content[:3], content[:3], 0 * content[:1])))
-    for slab in (0, 1):
-        assert memory.slabs
-        memory.close_slab(slab)
-    assert not memory.slabs
+    del memory.held
+    assert memory.opened(0) is memory.opened(1) is None

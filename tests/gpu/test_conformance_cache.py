@@ -26,7 +26,7 @@ def test_forks_decode_together(target, format, window):
         kv.free_sequence(seq)
     assert kv.backend == target.backend.name
     assert kv.nbytes == 0
-    assert_no_leaks(kv._store, [])
+    assert_no_leaks(kv._pools)
 
 
 def test_plain_tensors_with_odd_strides(target):
@@ -83,3 +83,12 @@ def test_clipped_values_are_counted_as_a_plain_number(target):
     kv.append(0, kv.allocate_sequence(), 500 * x, x)
     assert type(kv.clipped_values) is int
     assert kv.clipped_values == 3 * 64
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8_e4m3"])
+def test_the_largest_float16_values_stay_finite(target, format):
+    kv = kvfold.PagedKVCache(1, 1, 64, format, dtype=torch.float16, **target.options)
+    keys, values = torch.randn(1, 80, 64).half(), (torch.randn(64).sign() * 65504).half().expand(1, 80, 64)
+    kv.append(0, seq := kv.allocate_sequence(), keys.to(target.device), values.to(target.device))
+    for result in (kv.attend(0, seq, keys[:, :1].to(target.device)), kv.get_kv(0, seq)[1][:, -1:]):
+        assert relative_error(result.cpu(), values[:, :1]) < 0.15

@@ -89,14 +89,10 @@ def test_auto_warns_once_without_triton_and_the_name_never_falls_back(monkeypatc
         load_backend("triton", torch.device("cuda:7"))
 
 
-def test_a_table_is_sent_once_and_forgotten_with_its_array_or_its_slab(target):
+def test_a_table_is_sent_once_and_forgotten_with_its_array(target):
     pages = Pages(target, layout_of("int8", 16), 1, 128)
     memory, table = pages.memory, np.zeros((1, 1), np.int32)
-    kept, other = memory.on_device(table), memory.on_device(pages.table)
-    memory.close_slab(1)
-    memory.open_slab(1)
-    assert memory.on_device(table) is kept
-    assert memory.on_device(pages.table) is not other
+    assert memory.on_device(table) is memory.on_device(table) is not memory.on_device(pages.table)
     del table
     assert len(memory._tables) == 1
 

@@ -34,7 +34,7 @@ def test_a_cache_larger_than_a_binding(target, small_bindings):
     ours, reference = (kvfold.PagedKVCache(1, 2, 64, "int8", backend=name) for name in ("webgpu", "torch"))
     for kv in (ours, reference):
         kv.append(0, kv.allocate_sequence(), keys, values)
-    assert len(ours._specs[0].body.memory.slabs) > 4
+    assert len(ours._history(0, 0).body.table._slabs) > 4
     assert all(map(torch.equal, ours.get_kv(0, 0), reference.get_kv(0, 0)))
     assert relative_error(ours.attend(0, 0, queries), dense_attention(queries, *ours.get_kv(0, 0))) < tolerance(target)
 
@@ -46,9 +46,8 @@ def test_a_prompt_larger_than_a_binding(target, small_bindings):
 
 def test_a_pool_of_more_than_128_mib(target):
     pages = Pages(target, layout_of("int8", 64), 1, 640)
-    for slab in range(2, 10):
-        pages.memory.open_slab(slab)
-    assert sum(slab.size for slab in pages.memory.slabs.values()) > 128 << 20
+    slabs = [pages.memory.slab(index) for index in range(10)]
+    assert sum(slab.data.size for slab in slabs) > 128 << 20
     pages.table = (np.arange(1, 11, dtype=np.int32) * pages.memory.slab_pages - 1)[None]
     pages.append(*torch.randn(2, 1, 1, 640, 64))
     job, softmax = job_for(target, torch.randn(1, 2, 1, 64), 64, [pages.span()]), Softmax(1, False, 0.125)

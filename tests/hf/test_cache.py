@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from models import assert_close, assert_same, generate, logits, pair, prompt
-from oracle import FORMATS, assert_no_leaks
+from oracle import FORMATS, assert_no_leaks, histories
 
 import kvfold
 
@@ -23,7 +23,7 @@ def warm(model, tokens, format="exact", rows=1, **options):
 
 
 def check_pages(*caches):
-    assert_no_leaks(caches[0]._settings.store, [history for cache in caches for history in cache._state.histories])
+    assert_no_leaks(caches[0]._settings.pools, *caches)
 
 
 @pytest.mark.parametrize("format", ["exact", "int4"])
@@ -62,12 +62,13 @@ def test_rows_follow_a_reorder_and_stay_apart(model):
     cache.reorder_cache(torch.tensor([2, 0, 0]))
     assert_close(logits(model, step, cache.fork()), expected, 1e-5)
     only_row_1 = torch.cat([torch.ones(3, 100), torch.tensor([[0.0], [1], [0]]).expand(3, 9)], 1)
-    before = [history.read(2) for history in cache._state.histories]
+    before = [history.decode() for history in histories(cache, 2)]
     cache.activate_past_recording()  # keeps the recent tokens in view
     logits(model, prompt(9, 3), cache, attention_mask=only_row_1)
-    for history, content in zip(cache._state.histories, before, strict=True):
-        assert history.tokens.tolist() == [100, 109, 100]
-        assert torch.equal(torch.stack(history.read(2)), torch.stack(content))
+    assert [sequence.length for sequence in cache._rows.sequences] == [100, 109, 100]
+    for history, content in zip(histories(cache, 2), before, strict=True):
+        assert torch.equal(torch.stack(history.decode()), torch.stack(content))
+    del history
     check_pages(cache)
 
 
@@ -128,11 +129,10 @@ def test_the_same_prompt_twice(model, format, tokens):
 
 @pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 8}])
 @pytest.mark.parametrize("tokens", [10, 30])
-def test_a_prompt_shorter_than_the_cache_is_an_error(model, tokens, options):
-    cache = warm(model, 40)
-    with pytest.raises(kvfold.InvalidInput, match="crop"):
-        generate(model, prompt(tokens), cache, **options)
-    assert cache.get_seq_length() == 40
+def test_a_prompt_shorter_than_the_cache_equals_a_cold_run(model, tokens, options):
+    assert_same(
+        generate(model, prompt(40)[:, :tokens], warm(model, 40), **options), generate(model, prompt(40)[:, :tokens])
+    )
 
 
 def test_a_sliding_window_frees_pages_and_bounds_recording():
@@ -153,7 +153,7 @@ def test_a_sliding_window_frees_pages_and_bounds_recording():
 def test_forks_are_independent(model, duplicate):
     cache = warm(model, 90, "int4")
     fork = duplicate(cache)
-    assert cache._settings.store.budget.used == cache.nbytes
+    assert cache._settings.pools.budget.used == cache.nbytes
     logits(model, prompt(50, seed=1), fork)
     fork.crop(-100)
     assert torch.equal(logits(model, prompt(1), cache), logits(model, prompt(1), warm(model, 90, "int4")))
@@ -161,7 +161,7 @@ def test_forks_are_independent(model, duplicate):
     del fork
     check_pages(cache)
     cache.reset()
-    assert cache.nbytes == cache._settings.store.budget.used == cache.get_seq_length() == 0
+    assert cache.nbytes == cache._settings.pools.budget.used == cache.get_seq_length() == 0
 
 
 def test_threads_on_separate_forks(model):

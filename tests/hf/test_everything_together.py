@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from models import build, logits, pair, prompt
-from oracle import FORMATS, assert_no_leaks, dense_attention, relative_error
+from oracle import FORMATS, assert_no_leaks, dense_attention, histories, relative_error
 from transformers import AttentionInterface, DynamicCache
 
 import kvfold
@@ -29,20 +29,20 @@ policies = st.builds(
 
 def dense_step(module, query, key, value, mask, scaling, source, **_):
     """Float64 attention over the decoded history of the cache `source`, and the new tokens."""
-    history, projections = source._state.layers[module.layer_idx], source._settings.projections
+    rows, projections = source._rows.sequences, source._settings.projections
+    history = [row.history(module.layer_idx) for row in rows]
     projection = projections[module.layer_idx] if projections and history else None
     if projection:
         query, key, value = projection.encode(query, key, value)
     keys, values = key.flatten(0, 1), value.flatten(0, 1)
-    if history and key.shape[2] > 1 and history.spec.recent_tokens:
-        history = begin_turn(history)._replace(turn=None)
-    decoded, outputs = history.decode() if history else None, []
+    if history and key.shape[2] > 1 and history[0].spec.recent_tokens:
+        history = list(map(begin_turn, history))
+    decoded = [[x[head, :held] for x in row.decode()] for row in history for head, held in enumerate(row.held)]
+    outputs = []
     for stream, queries in enumerate(query.flatten(0, 1).chunk(len(keys))):
         seen = keys[stream], values[stream]
         if history:
-            seen = [
-                torch.cat([old[stream, : history.held[stream]], new]) for old, new in zip(decoded, seen, strict=True)
-            ]
+            seen = [torch.cat(pair) for pair in zip(decoded[stream], seen, strict=True)]
         outputs.append(dense_attention(queries, seen[0][None], seen[1][None], scaling))
     output = torch.cat(outputs).float().unflatten(0, query.shape[:2]).transpose(1, 2)
     return projection.decode(output) if projection else output, None
@@ -70,7 +70,7 @@ class Caches(RuleBasedStateMachine):
         self.limit, self.loss = limit, 0.4 if format != ("exact", "exact") else 1e-5
         # Each cache, with the tokens of its rows.
         self.caches = [(kvfold.Cache(self.model, format, evict, max_bytes=limit, **options), prompt(0))]
-        self.stores = [self.caches[0][0]._settings.store]
+        self.stores = [self.caches[0][0]._settings.pools]
 
     def pick(self, number):
         self.place = number % len(self.caches)
@@ -127,10 +127,11 @@ class Caches(RuleBasedStateMachine):
         cache, ids = self.pick(number)
         cache.save(path := Path(self.folder.name) / "cache.safetensors")
         loaded = kvfold.Cache.load(path, self.model, max_bytes=self.limit and max(self.limit, cache.nbytes))
-        for old, new in zip(cache._state.histories, loaded._state.histories, strict=True):
-            assert all(map(torch.equal, old.decode(), new.decode()))
+        for row in range(len(cache._rows.sequences)):
+            for old, new in zip(histories(cache, row), histories(loaded, row), strict=True):
+                assert all(map(torch.equal, old.decode(), new.decode()))
         self.caches[self.place] = loaded, ids
-        self.stores.append(loaded._settings.store)
+        self.stores.append(loaded._settings.pools)
 
     @invariant()
     def the_first_layer_holds_each_rows_own_values(self):
@@ -141,7 +142,7 @@ class Caches(RuleBasedStateMachine):
                 values, projections = stock_cache.layers[0].values, cache._settings.projections
                 values = values @ projections[0].value_down if projections else values
                 for row in range(len(ids)):
-                    decoded = cache._state.histories[0].read(row)[1]
+                    decoded = histories(cache, row)[0].decode()[1]
                     for head, places in enumerate(cache.held_positions(0, row)):
                         expected = values[row, head, places]
                         error = (decoded[head, : len(places)] - expected).norm(dim=-1)
@@ -150,7 +151,7 @@ class Caches(RuleBasedStateMachine):
     @invariant()
     def pages_are_accounted_for(self):
         for store in self.stores:
-            assert_no_leaks(store, [history for cache, _ in self.caches for history in cache._state.histories])
+            assert_no_leaks(store, *(cache for cache, _ in self.caches))
 
     def teardown(self):
         self.caches = []

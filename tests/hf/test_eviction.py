@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 from models import assert_close, assert_same, build, generate, logits, pair, prompt
-from oracle import FORMATS, assert_no_leaks, dense_attention, relative_error
+from oracle import FORMATS, assert_no_leaks, dense_attention, histories, relative_error
 from transformers import AttentionInterface
 
 import kvfold
+from kvfold.hf.running import running
 from kvfold.policies import POLICIES
 
 every_policy = pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
@@ -62,7 +63,7 @@ def test_steps_and_later_turns_equal_the_masked_reference(model, policy, amount,
     for seed, tokens in enumerate([100, *[1] * 10, 5, 130, 1]):
         reference.follow(model, prompt(tokens, seed=seed), cache)
         assert cache.stats().tokens_held <= amount.get("budget", 68 + 15 if seed < 12 else 80)
-    assert_no_leaks(cache._settings.store, cache._state.histories)
+    assert_no_leaks(cache._settings.pools, cache)
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])
@@ -71,7 +72,7 @@ def test_compaction_copies_codes_and_never_requantises(model, format):
     logits(model, prompt(300), cache)
 
     def contents():
-        history = cache._state.histories[0]
+        history = histories(cache)[0]
         history = history._replace(recent=history.recent.truncate(history.held * 0))
         rows = torch.cat(history.decode(), -1)
         return {(head, at): rows[head, n] for head, places in enumerate(held(cache)[0]) for n, at in enumerate(places)}
@@ -91,7 +92,7 @@ def test_bytes_are_those_of_the_kv_heads_and_the_budget(policy):
     logits(model, prompt(256), cache)
     data = 2 * 2 * 64 * 2 * 64 * 4
     assert data <= cache.nbytes < (1.55 if policy in (kvfold.KVzip, kvfold.PyramidKV) else 1.02) * data
-    assert cache._settings.store.budget.used <= cache.nbytes
+    assert cache._settings.pools.budget.used <= cache.nbytes
 
 
 @every_policy
@@ -147,7 +148,7 @@ def test_keydiff_and_streamingllm_keep_what_their_formulas_say(model):
     ]
     for cache in (full, *caches):
         logits(model, ids, cache)
-    units = torch.nn.functional.normalize(full._state.histories[0].read(0)[0], dim=-1)
+    units = torch.nn.functional.normalize(histories(full)[0].decode()[0], dim=-1)
     unusual = torch.cosine_similarity(units, units.mean(1, True), -1)[:, 4:99].topk(35, largest=False).indices + 4
     assert held(caches[0])[0] == [sorted([0, 1, 2, 3, *head.tolist(), 99]) for head in unusual]
     assert held(caches[1])[0][0] == [0, 1, 2, 3, *range(64, 100)]
@@ -197,7 +198,7 @@ def test_a_budget_holds_through_chunks_and_decoding(model, policy, format):
     cache, sizes = kvfold.Cache(model, format, policy(budget=96)), []
 
     def check(*_):
-        if cache._pass is None:
+        if running.forward is None:
             assert cache.stats().tokens_held <= 96
             sizes.append(cache.nbytes)
 
@@ -236,9 +237,9 @@ def test_policies_compose_with_generation_modes(policy, family, mode):
     assert_same(generate(model, ids, roomy, **mode), generate(stock, ids, **mode))
     cache = kvfold.Cache(model, "int4", policy(budget=70, adaptive=True), prune)
     assert generate(model, ids, cache, new=20, **mode)[1].isfinite().all()
-    evicted = [history for history in cache._state.histories if not history.spec.window]
-    assert sum(history.held.mean() for history in evicted) <= 70 * len(evicted)
-    assert_no_leaks(cache._settings.store, cache._state.histories)
+    evicted = [history.held.mean() for history in histories(cache) if not history.spec.window]
+    assert sum(evicted) <= 70 * len(evicted)
+    assert_no_leaks(cache._settings.pools, cache)
 
 
 @every_policy
@@ -348,14 +349,14 @@ def test_a_row_that_sits_out_a_chunk_is_still_scored(model, real, options):
 
 
 def test_an_interrupted_compaction_changes_nothing(model, monkeypatch):
-    from kvfold.hf.passes import transactions as module
+    from kvfold.runtime import compression as module
 
     cache, apply = (
         kvfold.prefill(model, prompt(64), kvfold.Cache(model, evict=kvfold.H2O(budget=64))),
-        module.apply_change,
+        module._apply,
     )
     before = cache.stats(), held(cache)
-    monkeypatch.setattr(module, "apply_change", lambda *args: 1 / 0 if args[2] else apply(*args))
+    monkeypatch.setattr(module, "_apply", lambda *args: 1 / 0 if args[1].layer else apply(*args))
     with pytest.raises(ZeroDivisionError):
         logits(model, prompt(1), cache)
     assert (cache.stats(), held(cache)) == before

@@ -7,14 +7,16 @@ import torch
 from models import HYBRIDS, assert_close, assert_same, build, generate, logits, pair, prompt
 
 import kvfold
-from kvfold.hf.hooks import delta
-from kvfold.hf.model.parts import state_bytes
+from kvfold.cache.sequence import unpaged_bytes
+from kvfold.hf import recurrent as delta
+from kvfold.hf.model import architecture
 
 pytestmark = pytest.mark.parametrize("family", HYBRIDS)
 
 
 def states(cache):
-    return torch.cat([x.flatten() for held in cache._state.recurrents for x in (held.now.convolution, held.now.state)])
+    snapshots = [sequence.recurrent.now for sequence in cache._rows.sequences]
+    return torch.cat([x.flatten() for now in snapshots for state in now.layers.values() for x in state.row(now.row)])
 
 
 def fed(model, ids, **options):
@@ -58,12 +60,15 @@ def test_a_crop_needs_a_snapshot_and_otherwise_changes_nothing(family):
 
 def test_snapshots_are_counted_and_stay_under_their_budget(family):
     model = pair(family)[1]
-    size, bare = state_bytes(model), fed(model, prompt(500), snapshot_bytes=0)
-    assert bare._state.unpaged_bytes == size
+    size, bare = (
+        sum(shape.nbytes for shape in architecture(model).recurrent.values()),
+        fed(model, prompt(500), snapshot_bytes=0),
+    )
+    assert unpaged_bytes(bare._rows.sequences) == size
     cache = kvfold.Cache(model, "exact", snapshot_interval=8, snapshot_bytes=4 * size)
     for part in prompt(500).split(50, 1):
         logits(model, part, cache)
-        assert cache._state.unpaged_bytes <= 5 * size
+        assert unpaged_bytes(cache._rows.sequences) <= 5 * size
     assert cache.nbytes == bare.nbytes + 4 * size
     with pytest.raises(kvfold.OutOfPages):
         fed(model, prompt(500), max_bytes=bare.nbytes - 1, snapshot_bytes=0)

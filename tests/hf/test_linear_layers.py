@@ -9,6 +9,7 @@ from models import assert_close, build, logits, prompt
 import kvfold
 from kvfold import _native
 from kvfold.backends.cpu.linear import MAX_ROWS, is_faster
+from kvfold.hf.overrides import own_forward
 
 pytestmark = pytest.mark.skipif(not is_faster(1), reason="this processor's build leaves linear layers to PyTorch")
 LAYERS = 15
@@ -27,7 +28,7 @@ def calls(model, monkeypatch):
 
 
 def replaced(model):
-    return [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and "forward" in vars(layer)]
+    return [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and own_forward(layer)]
 
 
 def test_only_a_short_pass_on_the_cpu_backend_uses_the_native_one(model, calls, monkeypatch):

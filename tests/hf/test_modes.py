@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import FAMILIES, HYBRIDS, assert_close, assert_same, build, generate, logits, pair, prompt
+from models import FAMILIES, assert_close, assert_same, build, generate, logits, pair, prompt
 from oracle import FORMATS, relative_error
 
 import kvfold
@@ -91,9 +91,6 @@ def test_a_later_turn_with_padding_equals_each_row_alone(family):
     first, _ = generate(model, ids, cache, mask)
     ids, mask = torch.cat([first, turn], 1), torch.cat([mask, torch.ones(2, 6, dtype=torch.long), turn_mask], 1)
     _, actual = generate(model, ids, cache, mask)
-    if family in HYBRIDS:  # as in transformers, padding passes through the recurrent state
-        assert_close(actual, generate(stock, ids, None, mask)[1])
-        return
     for row in range(2):
         assert_close(actual[:, row], generate(stock, ids[row][mask[row] == 1][None])[1][:, 0])
 

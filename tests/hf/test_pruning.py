@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from models import assert_close, build, generate, logits, pair, prompt
-from oracle import FORMATS, relative_error
+from oracle import FORMATS, histories, relative_error
 from transformers import DynamicCache
 
 import kvfold
@@ -50,7 +50,7 @@ def test_every_format_reads_narrow_keys(backend, format):
     logits(model, ids, cache)
     expected = logits(stock, prompt(8), zeroed_by_formula(stock, ids, 0.41, lead=16 * ("int" in format)))
     assert relative_error(logits(model, prompt(8), cache), expected) < (0.01 if format == "int8" else 0.15)
-    assert cache._state.histories[0].body.pool.memory.layout.keys.width == 19
+    assert histories(cache)[0].body.pool.memory.layout.keys.width == 19
 
 
 def test_half_the_channels_take_half_the_key_bytes():
@@ -65,9 +65,9 @@ def test_a_short_prompt_is_left_alone_and_pruned_once_it_has_grown():
     stock, model = pair("llama")
     cache = kvfold.Cache(model, "exact", prune=kvfold.ThinK(0.5))
     assert_close(generate(model, prompt(5), cache, new=28)[1], generate(stock, prompt(5), new=28)[1])
-    assert cache._state.histories[0].channels is None
+    assert histories(cache)[0].records.channels is None
     logits(model, prompt(1), cache)
-    assert cache._state.histories[0].channels.shape == (2, 8)
+    assert histories(cache)[0].records.channels.shape == (2, 8)
 
 
 @pytest.mark.parametrize("ratio", [-0.1, 1, None])

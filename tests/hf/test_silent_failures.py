@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-import warnings
 import weakref
 
 import pytest
@@ -12,7 +11,6 @@ import transformers as hf
 from models import assert_close, assert_same, build, generate, logits, pair, prompt
 
 import kvfold
-from kvfold.hf.digest import digest_of
 
 
 def test_attach_changes_no_class_and_detach_undoes_it():
@@ -171,35 +169,6 @@ def test_phi3_keeps_the_cache_at_the_long_rope_switch(tokens):
     assert_close(logits(model, ids[:, 29:], cache), logits(stock, ids)[:, 29:])
     with pytest.raises(kvfold.InvalidInput, match="RoPE"):
         logits(model, ids, kvfold.prefill(model, ids[:, :5], kvfold.Cache(model)))
-
-
-@pytest.mark.parametrize("change", ["another token", "two swapped", "rows swapped"])
-def test_a_prompt_that_differs_from_the_cached_tokens_warns(change):
-    model, ids = pair("llama")[1], prompt(20, 2)
-    mask = torch.ones_like(ids)
-    mask[0, :3] = 0
-    cache = kvfold.prefill(model, ids[:, :9], kvfold.Cache(model), attention_mask=mask[:, :9], chunk_size=4)
-    ids = torch.cat([generate(model, ids, cache, mask)[0], prompt(4, 2)], 1)
-    mask = torch.nn.functional.pad(mask, (0, 10), value=1)
-    cache.reorder_cache(torch.tensor([1, 0]))
-    ids, mask = ids.flip(0), mask.flip(0)
-    ids[1, 0] = 0  # what stands under padding does not matter
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        generate(model, ids, cache.fork(), mask)
-        generate(model, ids.repeat_interleave(2, 0), cache.fork(), mask.repeat_interleave(2, 0))
-        generate(model, ids[:, 25:], cache.fork(), mask)
-
-    other = ids.clone()
-    if change == "rows swapped":
-        other = ids.flip(0)
-    else:
-        other[0, 5:7] = ids[0, 5:7].flip(0) if change == "two swapped" else ids[0, 5:7] - torch.tensor([0, 1])
-    with pytest.warns(UserWarning, match="does not begin with the 25 tokens"):
-        generate(model, other, cache, mask)
-
-
-def test_the_digest_of_a_step_reads_nothing_back_from_its_device():
-    assert digest_of(torch.ones(2, 1, dtype=torch.long, device="meta"), None, 9).shape == (2,)
 
 
 def test_torch_compile():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ JUNK = [
 
 def test_attend_survives_junk_in_any_place():
     def attempt(job_place=None, span_place=None, junk=None):
-        span = [pool(), table(0), counts(0), counts(4), None]
+        span = [SimpleNamespace(pool=pool()), table(0), counts(0), counts(4), None]
         if span_place is not None:
             span[span_place] = junk
         job = [X, torch.full_like(X, torch.nan), counts(4), [tuple(span)], X, X, counts(4)]
@@ -86,7 +87,7 @@ def test_attend_survives_junk_in_any_place():
             job[job_place] = junk
         try:
             _native.attend([tuple(job)], 1, False, 1.0, 0.0, 0, None)
-        except (ValueError, TypeError, RuntimeError):
+        except (ValueError, TypeError, RuntimeError, AttributeError):
             return False
         return bool(job[1].isfinite().all())
 

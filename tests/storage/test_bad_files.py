@@ -70,8 +70,8 @@ def test_any_flipped_bit_is_found(saved, share, bit):
 def test_other_files_are_named(saved, tmp_path):
     model, data, _ = saved
     assert "altered" in refusal(saved, data + b"\n")
-    assert "altered" in refusal(saved, data.replace(b'"version":"1"', b'"version":"2"'))
-    assert "is newer" in refusal(saved, signed(data.replace(b'"version":"1"', b'"version":"2"')))
+    assert "altered" in refusal(saved, data.replace(b'"version":"2"', b'"version":"3"'))
+    assert "is newer" in refusal(saved, signed(data.replace(b'"version":"2"', b'"version":"3"')))
     assert "not a cache" in refusal(saved, b"".join(serialise("prefix", Contents())))
     save_file({"weight": torch.ones(9)}, tmp_path / "weights")
     for path, message in (("weights", "not a kvfold cache"), ("absent", "No such file"), ("", "folder")):

@@ -13,7 +13,7 @@ from storage_cases import CASES, case, continuation, filled
 import kvfold
 from kvfold import Cache
 from kvfold.errors import CacheFileError
-from kvfold.hf.saving.identity import _device_digest, _digest
+from kvfold.hf.identity import _device_digest, _digest
 
 _RESUME = """
 import sys, pathlib, torch, kvfold
@@ -86,8 +86,8 @@ def test_padded_rows_keep_sharing_their_pages(family, path):
     cache.batch_repeat_interleave(3)
     cache.save(path)
     loaded, ids, mask = Cache.load(path, model), ids.repeat_interleave(3, 0), mask.repeat_interleave(3, 0)
-    assert sum(x.allocator.pages_in_use for x in loaded._settings.store.pools.values()) == sum(
-        x.allocator.pages_in_use for x in cache._settings.store.pools.values()
+    assert sum(x.allocator.collect() for x in loaded._settings.pools.by_kind.values()) == sum(
+        x.allocator.collect() for x in cache._settings.pools.by_kind.values()
     )
     assert torch.equal(*(generate(model, ids, x, mask, do_sample=True)[1] for x in (loaded, cache)))
 
@@ -112,9 +112,8 @@ def test_no_stale_byte_reaches_the_file(format, width, tmp_path):
     for stale in (0x00, 0x55):
         cache = filled(model, 90, format=format)
         keeper = cache.fork()  # holds the slabs open
-        for pool in cache._settings.store.pools.values():
-            for slab in pool.memory.slabs.values():
-                slab.fill_(stale)
+        for pool in cache._settings.pools.by_kind.values():
+            pool.memory.slab(0).data.fill_(stale)
         cache.reset()
         kvfold.prefill(model, prompt(150), cache).save(tmp_path / "file")
         files.append((tmp_path / "file").read_bytes())
@@ -180,7 +179,7 @@ def test_a_failed_save_leaves_the_old_file(model, path, monkeypatch):
 def test_safetensors_reads_the_file(model, path):
     filled(model).save(path)
     with safe_open(path, "pt") as file:
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
         assert file.get_tensor("layers.1.body.lengths").tolist() == [134, 134]
 
 

@@ -4,10 +4,11 @@ A stream is one KV head of one batch row: stream `row * heads + head`. Tensors a
 [rows, heads, tokens, channels], with each row's real tokens first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from kvfold.formats import Layout
 
 Ids = NDArray[np.int32]
 Counts = NDArray[np.int64]
+LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Write(NamedTuple):
@@ -63,6 +65,54 @@ class Softmax(NamedTuple):
     sinks: Tensor | None = None  # [query heads] float32
 
 
+class Slots(NamedTuple):
+    """Room for the tokens `start` to `stop` of a row's step, after the `stored` of each stream of `table`.
+
+    A negative count of stored tokens skips that many: they would be freed before anything read them.
+    """
+
+    memory: Memory
+    table: Ids
+    stored: Counts
+    start: int
+    stop: int
+    channels: Ids | None = None  # [streams, width]: the key channels to keep
+    centres: NDArray[np.float32] | None = None  # as in Write. A layer's may be set until it runs.
+    fp8_scales: NDArray[np.float32] | None = None  # [streams, 2]
+
+
+class RowPlan(NamedTuple):
+    """What one row reads and writes in some layers. Here a stream is `place among the layers * heads + head`."""
+
+    row: int
+    layers: tuple[int, ...]
+    spans: list[Span]
+    slots: list[Slots]
+
+
+class Plan(NamedTuple):
+    """A step, for all rows and layers. Its tensors are [batch, heads, tokens, width], and hold the rows' tokens one
+    after another: either each row is an entry of the batch, or there is one entry."""
+
+    counts: list[int]  # each row's new tokens
+    rows: list[RowPlan]
+
+
+class Asking(NamedTuple):
+    queries: Tensor
+    output: Tensor  # [batch, tokens, heads, width]
+    counts: list[int] | None  # each row's queries, if only its last tokens have any
+    softmax: Softmax
+
+
+class PreparedStep(Protocol):
+    def run(self, layer: int, keys: Tensor, values: Tensor, append: bool, asking: Asking | None = None) -> None:
+        """Attends over each row's spans and new tokens, and writes those to its slots."""
+
+    def clipped(self) -> Sequence[int]:
+        """How many values each row's appends have clipped."""
+
+
 class Backend(Protocol):
     name: str
 
@@ -77,5 +127,26 @@ class Backend(Protocol):
         """Fills `job.output`, float32 zeros [rows, heads, 1, tokens], with each token's attention weights,
         summed or maximised over the real queries and their group."""
 
+    def prepare(self, plan: Plan) -> PreparedStep: ...
+
+    def linear_kernel(self, rows: int) -> LinearKernel | None:
+        """A faster `torch.nn.functional.linear` for inputs of so many rows, if it has one."""
+
     def delta_rule(self, call: DeltaCall, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output in v's dtype and a new float32 state, both contiguous. The call has rows and tokens."""
+
+
+def tokens_of(x: Tensor, first: int, count: int, rows: int = 1) -> Tensor:
+    """[rows, heads, count, width]: a view of some rows of a step's tensor, from its token `first`."""
+    if len(x) > 1:
+        return x[first // count : first // count + rows]
+    return torch.unflatten(x[0, :, first : first + rows * count], 1, (rows, count)).transpose(0, 1)
+
+
+def stack_tables(tables: Sequence[Ids]) -> Ids:
+    """Their streams, one after another."""
+    width = max(table.shape[1] for table in tables)
+    padded = (
+        np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=-1) if x.shape[1] < width else x for x in tables
+    )
+    return np.concatenate(list(padded))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvfold.checks import check_tensor
+from kvfold.checks import check_tensor, has_data, refuse_tracing
 from kvfold.errors import InvalidInput
 
 # Added to the sum of squares when q and k are normalised, as transformers does.
@@ -35,20 +35,17 @@ class DeltaCall(NamedTuple):
         return rows, heads, self.q.shape[3], value_width
 
 
-def _is_dense(x: Any) -> bool:
-    return type(x) is Tensor and x.layout is torch.strided and not (x.is_nested or x.is_meta)
-
-
 def check_floats(name: str, x: Any, shape: tuple[int | str, ...], device: torch.device | None) -> None:
     # A decoding step takes tens of microseconds, so the usual case skips the general check.
-    if not _is_dense(x) or x.shape != shape or x.device != device:
+    if not has_data(x) or x.shape != shape or x.device != device:
         check_tensor(name, x, shape, device=device)
     if x.dtype not in _DTYPES:
         raise InvalidInput(f"{name} must be float32, bfloat16 or float16, not {x.dtype}.")
 
 
 def make_call(q: Any, k: Any, v: Any, g: Any, beta: Any, scale: Any, head_map: Any, normalize: Any) -> DeltaCall:
-    if not (_is_dense(q) and _is_dense(v) and q.ndim == v.ndim == 4):
+    refuse_tracing()
+    if not (isinstance(q, Tensor) and isinstance(v, Tensor) and has_data(q) and q.ndim == v.ndim == 4):
         check_tensor("q", q, ("batch", "tokens", "key heads", "key width"))
         check_tensor("v", v, ("batch", "tokens", "heads", "value width"))
     device, shape = q.device, q.shape

@@ -1,8 +1,10 @@
-"""Page memory in slabs: growing copies nothing, and an empty slab goes back to the system."""
+"""Page memory in slabs: growing copies nothing, and free memory goes back to the system."""
 
 import mmap
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,32 +19,54 @@ _DEVICE_SLAB = 16 << 20
 _SLACK = 64  # vector loads may run past the last page
 
 
+class Slab:
+    """The tables that list its pages keep it alive."""
+
+    def __init__(self, data: Any, region: mmap.mmap | None = None, offset: int = 0) -> None:
+        self.data, self.region, self.offset = data, region, offset
+
+
 class Memory:
     """The pages of one layout on one device, as uint8 tensors."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout = layout
         self.device = device
-        self._slab_bytes = _HUGE_PAGE if device.type == "cpu" else _DEVICE_SLAB
-        self.slab_pages = (self._slab_bytes - _SLACK) // layout.page_bytes
-        self.slabs: dict[int, Tensor] = {}
+        self.slab_pages = ((_HUGE_PAGE if device.type == "cpu" else _DEVICE_SLAB) - _SLACK) // layout.page_bytes
+        self._slabs: dict[int, weakref.ref[Slab]] = {}
 
-    def open_slab(self, index: int) -> None:
-        try:
-            # A slab made during inference mode has to stay writable after it.
-            with torch.inference_mode(False):
-                if self.device.type == "cpu":
-                    # The first slab takes small pages, so that a small cache stays small.
-                    self.slabs[index] = _map_slab(huge=index > 0)
-                else:
-                    self.slabs[index] = torch.empty(self._slab_bytes, dtype=torch.uint8, device=self.device)
-        except (OSError, MemoryError, torch.OutOfMemoryError) as error:
-            raise OutOfPages(
-                f"There is no memory left on {self.device} for the cache. Use a smaller format or a shorter text."
-            ) from error
+    def opened(self, index: int) -> Slab | None:
+        return self._slabs[index]() if index in self._slabs else None
 
-    def close_slab(self, index: int) -> None:
-        del self.slabs[index]
+    def slab(self, index: int) -> Slab:
+        if (slab := self.opened(index)) is None:
+            try:
+                # A slab made during inference mode has to stay writable after it.
+                with torch.inference_mode(False):
+                    slab = self._new_slab(index)
+            except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+                raise OutOfPages(
+                    f"There is no memory left on {self.device} for the cache. Use a smaller format or a shorter text."
+                ) from error
+            self._slabs[index] = weakref.ref(slab, self._bind(index, slab))
+        return slab
+
+    def discard(self, index: int, first: int, stop: int) -> None:
+        if (slab := self.opened(index)) and slab.region:
+            start = -(-first * self.layout.page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = stop * self.layout.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if start < end:
+                _advise(slab.region, "MADV_NOHUGEPAGE")  # or the system would fill the holes again
+                _advise(slab.region, "MADV_DONTNEED", slab.offset + start, end - start)
+
+    def _new_slab(self, index: int) -> Slab:
+        if self.device.type == "cpu":
+            return _map_slab(huge=index > 0)  # the first takes small pages, so that a small cache stays small
+        return Slab(torch.empty(_DEVICE_SLAB, dtype=torch.uint8, device=self.device))
+
+    def _bind(self, index: int, slab: Slab) -> Callable[[Any], object] | None:
+        """Tells the kernels of a slab. Returns what to call at its end, which must not be Python code."""
+        return None
 
     def read(self, ids: NDArray[np.int32]) -> Tensor:
         """A copy of the pages, [len(ids), page_bytes]. An id of -1 reads as zeros."""
@@ -62,7 +86,7 @@ class Memory:
         slabs, places = np.divmod(ids.astype(np.int64), self.slab_pages)
         for index in set(slabs.tolist()) - {-1}:
             positions = np.flatnonzero(slabs == index)
-            slab = self.slabs[index][: self.slab_pages * self.layout.page_bytes].view(self.slab_pages, -1)
+            slab = self.slab(index).data[: self.slab_pages * self.layout.page_bytes].view(self.slab_pages, -1)
             on_device = upload(np.stack((places[positions], positions)), self.device)
             yield slab, on_device[0], on_device[1]
 
@@ -80,11 +104,15 @@ def _copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows:
         target[target_rows] = source[source_rows]
 
 
-def _map_slab(huge: bool) -> Tensor:
+def _map_slab(huge: bool) -> Slab:
     """Straight from the system, because malloc would keep freed slabs resident."""
     region = mmap.mmap(-1, 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
-    with suppress(AttributeError, OSError):  # only Linux takes this advice
-        region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
-    return whole[start : start + _HUGE_PAGE]
+    _advise(region, "MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE")
+    return Slab(whole[start : start + _HUGE_PAGE], region, start)
+
+
+def _advise(region: mmap.mmap, advice: str, *extent: int) -> None:
+    with suppress(AttributeError, OSError):  # not every system takes it
+        region.madvise(getattr(mmap, advice), *extent)

@@ -10,7 +10,7 @@ from kvfold.batch.results import Outcome
 from kvfold.errors import KVFoldError
 from kvfold.hf.cache import Cache
 from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-from kvfold.hf.reuse.store import PrefixStore
+from kvfold.hf.prefix_store import PrefixStore
 from kvfold.reader import Reader
 from kvfold.setting import Setting
 from kvfold.storage.prefixes.choice import StoreChoice

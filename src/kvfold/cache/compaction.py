@@ -5,11 +5,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvfold.backends.base import Write
+from kvfold.backends.memory import upload
+from kvfold.backends.pytorch.step import kept_channels
 from kvfold.cache.history import History, Turn
+from kvfold.cache.pools import Pool
 from kvfold.cache.ragged import Mask, Ragged, first, to_front
 from kvfold.cache.segment import Segment
 from kvfold.formats import SMALL_PAGE_TOKENS
 from kvfold.formats.packing import Coded, pack, raw_bits, unpack
+from kvfold.formats.rotation import rotate
+from kvfold.pages import Counts
 
 
 def compact(history: History, keep: Mask) -> History:
@@ -28,29 +34,51 @@ def begin_turn(history: History) -> History:
     It starts from the last page's worth, which is all that there is room to keep. Narrow keys keep them all.
     """
     recent = history.recent
-    if history.channels is None:
+    if history.records.channels is None:
         recent = recent.keep_last(SMALL_PAGE_TOKENS)
         newest = ~first(recent.lengths - SMALL_PAGE_TOKENS, recent.longest)
         if recent.longest > SMALL_PAGE_TOKENS:
             recent = _compact_segment(recent, newest, np.zeros_like(recent.lengths))
-    return history._replace(recent=recent, turn=Turn(recent.fork(), history.tokens))
+    return history._replace(recent=recent, turn=Turn(recent, history.tokens))
 
 
-def rebuild(history: History, keep: Mask, empty: History, keys: Tensor, values: Tensor) -> History:
-    """Encodes the kept tokens into `empty`. `keys` and `values` are the history's, [rows, heads, n, width]."""
-    order = torch.from_numpy(to_front(keep)).to(keys.device).unflatten(0, keys.shape[:2])
-    rows, heads = (torch.arange(size, device=keys.device) for size in keys.shape[:2])
-    keys, values = (x[rows[:, None, None], heads[:, None], order] for x in (keys, values))
-    empty = empty._replace(tokens=history.tokens, fewest=history.fewest, clipped=history.clipped)
-    return _with_records(empty.fill(keys, values, keep.sum(1)), history, keep)
+def rebuild(history: History, keep: Mask, empty: History, keys: Tensor, values: Tensor) -> tuple[History, int]:
+    """Encodes one layer's kept tokens into `empty`. `keys` and `values` are the history's, [heads, n, width].
+
+    Also returns the number of clipped values.
+    """
+    spec, records, counts = empty.spec, empty.records, keep.sum(1)
+    heads, order = torch.arange(len(keys), device=keys.device)[:, None], upload(to_front(keep), keys.device)
+    keys, values = (x[heads, order][None] for x in (keys, values))
+    leading = np.minimum(counts, spec.lead_tokens)
+    newest = np.minimum(counts - leading, spec.recent_tokens)
+
+    def written(pool: Pool, write: Write, lengths: Counts) -> tuple[Segment, int]:
+        segment = Segment.blank(pool, lengths)
+        return segment, pool.backend.append(pool.memory, segment.table.ids, lengths * 0, write._replace(counts=lengths))
+
+    lead, _ = written(spec.precise, Write(keys, values), leading)
+    recent, _ = written(spec.precise, Write(keys, values, counts - newest), newest)
+    keys = kept_channels(keys, records.channels)
+    centres = mean_keys(keys[0], first(counts) & ~first(leading, keys.shape[2])) if spec.fixed_centres else None
+    scales = None if records.fp8_scales is None else np.ascontiguousarray(records.fp8_scales.T)
+    body, clipped = written(spec.body, Write(keys, values, leading, None, scales, centres), counts - leading)
+    filled = empty._replace(lead=lead, body=body, recent=recent, tokens=history.tokens).with_records(centres=centres)
+    return _with_records(filled, history, keep), clipped
+
+
+def mean_keys(keys: Tensor, chosen: Mask) -> NDArray[np.float32]:
+    """A fixed centre [heads, width], rotated, from the `chosen` of [heads, tokens, width]."""
+    shares = (chosen / np.maximum(chosen.sum(1, keepdims=True), 1)).astype(np.float32)
+    return rotate((keys.float().nan_to_num(0, 0, 0) * upload(shares, keys.device)[..., None]).sum(1)).cpu().numpy()
 
 
 def _with_records(new: History, old: History, keep: Mask) -> History:
-    is_whole = old.positions is None and np.array_equal(keep.sum(1), old.held)
-    return new._replace(
+    is_whole = old.records.positions is None and np.array_equal(keep.sum(1), old.held)
+    return new.with_records(
         positions=None if is_whole else Ragged.of(old.dense_positions(), keep),
-        attention=None if old.attention is None else Ragged.of(old.dense_attention(), keep),
-        query_energy=old.query_energy if new.channels is None else None,
+        attention=None if old.records.attention is None else Ragged.of(old.dense_attention(), keep),
+        query_energy=old.records.query_energy if new.records.channels is None else None,
     )
 
 
@@ -63,7 +91,7 @@ def _compact_segment(segment: Segment, keep: Mask, offsets: NDArray[np.int64]) -
     if np.array_equal(lengths, segment.lengths):
         return segment
     if not lengths.any():
-        return Segment.empty(segment.pool, len(lengths))
+        return Segment.blank(segment.pool, lengths)
     compacted = Segment.blank(segment.pool, lengths)
     layout, (streams, width) = memory.layout, compacted.table.ids.shape
     order = np.zeros((streams, width * layout.page_tokens), np.int64)

@@ -1,18 +1,18 @@
-"""One layer's tokens for a batch of rows."""
+"""One sequence's tokens in a group of layers that store them alike. A stream is one KV head of one of those layers."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.backends.base import Span, Write
+from kvfold.backends.base import Slots, Span
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.segment import Segment, decode_span
 from kvfold.cache.spec import LayerSpec
 from kvfold.errors import InvalidInput
-from kvfold.formats.rotation import rotate
 from kvfold.pages import Counts, Ids, PageTable
 
 
@@ -20,70 +20,114 @@ class Turn(NamedTuple):
     """The recent tokens as the latest turn found them, so that going back there restores them too."""
 
     recent: Segment
-    tokens: Counts  # [rows]
+    tokens: int
+
+
+class Records(NamedTuple):
+    """What a history knows about each stream, besides its pages."""
+
+    channels: Ids | None = None  # [streams, width]: the key channels that a narrow body holds
+    centres: NDArray[np.float32] | None = None  # [streams, width], if the spec fixes them
+    fp8_scales: NDArray[np.float32] | None = None  # [streams, 2], if they are fixed
+    query_energy: NDArray[np.float32] | None = None  # [streams, width], until keys are pruned
+    positions: Ragged | None = None  # of the tokens that survived an eviction; later ones are consecutive
+    attention: Ragged | None = None  # what a policy remembers of each token
+
+    @staticmethod
+    def stack(parts: Sequence["Records"], streams: int) -> "Records":
+        """Each part has so many streams. Zeros stand in where only some have an array."""
+
+        def stacked(values: Sequence[Any]) -> Any:
+            if (some := next((x for x in values if isinstance(x, np.ndarray)), None)) is None:
+                return Ragged.stack(values, streams)
+            return np.concatenate([np.zeros_like(some) if x is None else x for x in values])
+
+        return Records(*map(stacked, zip(*parts, strict=True)))
+
+    def select(self, streams: slice) -> "Records":
+        parts: list[Any] = [
+            x if x is None else x.select(streams) if isinstance(x, Ragged) else x[streams] for x in self
+        ]
+        return Records(*parts)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (
+            self.channels,
+            self.centres,
+            self.query_energy,
+            *(x.flat for x in (self.positions, self.attention) if x),
+        )
+        return sum(array.nbytes for array in arrays if array is not None)
 
 
 class History(NamedTuple):
     """Immutable: each change returns a new history, and the old one stays valid until it is dropped.
 
-    `lead` holds the first tokens at high precision and `body` all the rest in the layer's format.
-    `recent` repeats the end of the body at high precision and is read in its place, so that no token
-    is ever quantised twice. Only one line of changes may grow from a history: `fork` starts another.
+    `lead` holds the first tokens at high precision and `body` all the rest in the layer's format. `recent` repeats
+    the end of the body at high precision and is read in its place, so that no token is ever quantised twice.
     """
 
     spec: LayerSpec
+    layers: tuple[int, ...]
     lead: Segment
     body: Segment
     recent: Segment
-    tokens: Counts  # [rows]: real tokens so far, held or not
-    fewest: int  # the least of those
-    clipped: int = 0
-    channels: Ids | None = None  # [streams, width]: the key channels that a narrow body holds
-    centres: NDArray[np.float32] | None = None  # [streams, width], if the spec fixes them
-    query_energy: NDArray[np.float32] | None = None  # [streams, width], until keys are pruned
-    positions: Ragged | None = None  # of the tokens that survived an eviction; later ones are consecutive
-    attention: Ragged | None = None  # what a policy remembers of each token
+    tokens: int = 0  # so far, held or not
+    records: Records = Records()
     turn: Turn | None = None
 
     @staticmethod
-    def empty(spec: LayerSpec, rows: int) -> "History":
-        lead, body, recent = (
-            Segment.empty(pool, rows * spec.geometry.heads) for pool in (spec.precise, spec.body, spec.precise)
+    def empty(spec: LayerSpec, layers: tuple[int, ...]) -> "History":
+        nothing = np.zeros(len(layers) * spec.geometry.heads, np.int64)
+        precise = Segment.blank(spec.precise, nothing)
+        return History(spec, layers, precise, Segment.blank(spec.body, nothing), precise)
+
+    @staticmethod
+    def stack(parts: Sequence["History"]) -> "History":
+        """Single layers of one spec, as one group."""
+        some, turns = parts[0], [part.turn for part in parts if part.turn]
+        has_turn = len(turns) == len(parts) and len({turn.tokens for turn in turns}) == 1
+        return some._replace(
+            layers=tuple(layer for part in parts for layer in part.layers),
+            lead=Segment.stack([part.lead for part in parts]),
+            body=Segment.stack([part.body for part in parts]),
+            recent=Segment.stack([part.recent for part in parts]),
+            records=Records.stack([part.records for part in parts], some.spec.geometry.heads),
+            turn=Turn(Segment.stack([turn.recent for turn in turns]), turns[0].tokens) if has_turn else None,
         )
-        return History(spec, lead, body, recent, np.zeros(rows, np.int64), 0)
+
+    def streams_of(self, layer: int) -> slice:
+        start = self.layers.index(layer) * self.spec.geometry.heads
+        return slice(start, start + self.spec.geometry.heads)
+
+    def of_layer(self, layer: int) -> "History":
+        if len(self.layers) == 1:
+            return self
+        streams = self.streams_of(layer)
+        lead, body, recent = (segment.select(streams) for segment in (self.lead, self.body, self.recent))
+        turn = self.turn and Turn(self.turn.recent.select(streams), self.turn.tokens)
+        return History(self.spec, (layer,), lead, body, recent, self.tokens, self.records.select(streams), turn)
+
+    def with_records(self, **changes: Any) -> "History":
+        return self._replace(records=self.records._replace(**changes))
 
     @property
     def held(self) -> Counts:
         """[streams]"""
         return self.lead.lengths + self.body.lengths
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.body.longest or self.lead.longest)
-
-    @property
-    def record_bytes(self) -> int:
-        """What the history holds besides pages and tables."""
-        arrays = [
-            self.channels,
-            self.centres,
-            self.query_energy,
-            *(r and r.flat for r in (self.positions, self.attention)),
-        ]
-        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
-
     def dense_positions(self) -> NDArray[np.int32]:
-        """[streams, n]: each held token's place among the real tokens of its row, padded with -1."""
-        held = self.held
-        positions = ((self._per_stream(self.tokens) - held)[:, None] + np.arange(held.max())).astype(np.int32)
+        """[streams, n]: each held token's place in its sequence, padded with -1."""
+        held, evicted = self.held, self.records.positions
+        positions = ((self.tokens - held)[:, None] + np.arange(held.max())).astype(np.int32)
         positions[~first(held)] = -1
-        return positions if self.positions is None else self.positions.over(positions)
+        return positions if evicted is None else evicted.over(positions)
 
     def dense_attention(self) -> NDArray[np.float32]:
         """[streams, n], zero where nothing is remembered."""
-        held = self.held
-        zeros = np.zeros((len(held), held.max()), np.float32)
-        return zeros if self.attention is None else self.attention.over(zeros)
+        zeros = np.zeros((len(held := self.held), held.max()), np.float32)
+        return zeros if self.records.attention is None else self.records.attention.over(zeros)
 
     def tables(self) -> list[PageTable]:
         return [self.lead.table, self.body.table, self.recent.table, *([self.turn.recent.table] if self.turn else [])]
@@ -93,127 +137,91 @@ class History(NamedTuple):
         spans = [self.lead.span()] if self.lead.longest else []
         if self.recent.longest:
             older = np.maximum(self.body.lengths - self.recent.lengths, 0)
-            spans += self.body.span(older, self.channels), self.recent.span()
+            spans += self.body.span(older, self.records.channels), self.recent.span()
         elif self.body.longest:
-            spans.append(self.body.span(None, self.channels))
+            spans.append(self.body.span(None, self.records.channels))
         return spans
 
-    def append(self, keys: Tensor, values: Tensor, counts: Counts | None = None, spare: int = 0) -> "History":
-        """Adds [rows, heads, tokens, width]: the first `counts[row]` tokens, or all.
+    def reserve(self, count: int, spare_recent: int = 0, spare_window: int = 0) -> tuple["History", list[Slots]]:
+        """The history as it will be once `count` tokens are written to the slots.
 
-        `spare` more recent tokens are kept than attention needs, for a truncation that may follow.
+        It lacks the pages that the next query will not read, but for some spare tokens, which a crop may need.
         """
-        spec, lead, _, recent, tokens, fewest = self[:6]
-        write = Write(keys, values, None, None, spec.fp8_scales)
-        if counts is not None or fewest < spec.lead_tokens:
-            added = np.full(len(tokens), keys.shape[2]) if counts is None else counts
-            leading = self._per_stream(np.minimum(np.maximum(spec.lead_tokens - tokens, 0), added))
-            if fewest < spec.lead_tokens:
-                lead, _ = lead.append(Write(keys, values, None, leading))
-            write = write._replace(firsts=leading, counts=self._per_stream(added) - leading)
-            tokens = tokens + added
-            fewest = min(tokens.tolist())
-        else:
-            tokens, fewest = tokens + keys.shape[2], fewest + keys.shape[2]
-        if spec.recent_tokens:
-            recent = _append_recent(recent, write, spec.recent_tokens + spare)
-        body, clipped, centres = self._append_body(write)
-        return History(spec, lead, body, recent, tokens, fewest, clipped, self.channels, centres, *self[9:])
+        spec, lead, body, recent, records = self.spec, self.lead, self.body, self.recent, self.records
+        slots, leading = [], 0
+        if self.tokens < spec.lead_tokens and count:
+            leading = min(spec.lead_tokens - self.tokens, count)
+            lead, stored = lead.reserve(leading)
+            slots.append(Slots(spec.precise.memory, lead.table.ids, stored, 0, leading))
+        if count > leading:
+            if spec.recent_tokens:
+                recent, stored = recent.reserve(count - leading, spec.recent_tokens + spare_recent)
+                slots.append(Slots(spec.precise.memory, recent.table.ids, stored, leading, count))
+            if spec.fixed_centres and not body.lengths.all():
+                # This step will choose some of them, and a fork must not see that.
+                unset = np.zeros((len(body.lengths), spec.body.memory.layout.keys.width), np.float32)
+                records = records._replace(centres=unset if records.centres is None else records.centres.copy())
+            keep = self._window_tokens + spare_window if spec.window else None
+            body, stored = body.reserve(count - leading, keep)
+            options = records.channels, records.centres, records.fp8_scales
+            slots.append(Slots(spec.body.memory, body.table.ids, stored, leading, count, *options))
+            if keep and lead.longest and body.longest >= keep:
+                lead, slots = lead.truncate(lead.lengths * 0), slots[bool(leading) :]
+        return History(spec, self.layers, lead, body, recent, self.tokens + count, records, self.turn), slots
 
-    def fill(self, keys: Tensor, values: Tensor, counts: Counts) -> "History":
-        """Writes `counts[stream]` tokens into empty segments, and leaves the count of tokens seen alone."""
-        leading = np.minimum(counts, self.spec.lead_tokens)
-        newest = np.minimum(counts - leading, self.spec.recent_tokens)
-        lead, _ = self.lead.append(Write(keys, values, None, leading))
-        recent, _ = self.recent.append(Write(keys, values, counts - newest, newest))
-        body, clipped, centres = self._append_body(Write(keys, values, leading, counts - leading, self.spec.fp8_scales))
-        return self._replace(lead=lead, body=body, recent=recent, clipped=clipped, centres=centres)
-
-    def _append_body(self, write: Write) -> tuple[Segment, int, NDArray[np.float32] | None]:
-        centres = self.centres
-        if self.channels is not None:
-            channels = torch.from_numpy(self.channels).to(write.keys.device, torch.int64)
-            index = channels.view(*write.keys.shape[:2], 1, -1).expand(-1, -1, write.keys.shape[2], -1)
-            write = write._replace(keys=write.keys.gather(3, index))
-        if self.spec.fixed_centres:
-            if centres is None or not self.body.lengths.all():
-                means = _mean_keys(write)
-                centres = means if centres is None else np.where(self.body.lengths[:, None] > 0, centres, means)
-            write = write._replace(centres=centres)
-        body, clipped = self.body.append(write)
-        return body, self.clipped + clipped, centres
-
-    def trim(self, spare: int = 0, window_spare: int = 0) -> "History":
-        """Frees the pages that the next query will not read, but for some spare tokens of each kind."""
-        spec, lead, body, recent = self[:4]
-        if recent.longest:
-            recent = recent.keep_last(spec.recent_tokens + spare)
-        if spec.window and body.longest >= (needed := self._window_tokens + window_spare):
-            if lead.longest:
-                lead = lead.truncate(np.where(body.lengths >= needed, 0, lead.lengths))
-            body = body.keep_last(needed)
-        if lead is self.lead and body is self.body and recent is self.recent:
-            return self
+    def trim(self) -> "History":
+        """Without the spare pages."""
+        lead, body, recent = self.lead, self.body, self.recent.keep_last(self.spec.recent_tokens)
+        if self.spec.window and body.longest >= self._window_tokens:
+            lead, body = lead.truncate(lead.lengths * 0), body.keep_last(self._window_tokens)
         return self._replace(lead=lead, body=body, recent=recent)
 
-    def drop_last(self, counts: Counts) -> "History":
-        """Without the last `counts[row]` real tokens."""
-        tokens, removed = self.tokens - counts, self._per_stream(counts)
-        if self.positions is not None:
-            removed = (self.dense_positions() >= self._per_stream(tokens)[:, None]).sum(1)
-        if (
-            self.spec.window
-            and (np.maximum(self.held - removed, 0) < self._per_stream(np.minimum(tokens, self._window_tokens))).any()
-        ):
+    def can_crop(self, tokens: int) -> bool:
+        """Whether a sliding window still has the pages for going back to so many."""
+        needed = min(tokens, self._window_tokens)
+        return not self.spec.window or max(int(self.held.min()) - (self.tokens - tokens), 0) >= needed
+
+    def crop(self, tokens: int) -> "History":
+        """With only the first `tokens`."""
+        if tokens >= self.tokens:
+            return self
+        if not self.can_crop(tokens):
             raise InvalidInput(
-                f"Cannot go back {counts.max()} tokens: the sliding window has freed pages that would be needed "
-                "again. Fork at the point that you want to return to."
+                f"Cannot go back {self.tokens - tokens} tokens: the sliding window has freed pages that would be "
+                "needed again. Fork at the point that you want to return to."
             )
+        records, removed = self.records, np.full(len(self.body.lengths), self.tokens - tokens)
+        if records.positions is not None:
+            removed = (self.dense_positions() >= tokens).sum(1)
         past_body = np.maximum(removed - self.body.lengths, 0)
         lead, body, recent = (
             segment.truncate(np.maximum(segment.lengths - cut, 0))
             for segment, cut in ((self.lead, past_body), (self.body, removed), (self.recent, removed))
         )
-        positions, attention = (r and r.truncate(lead.lengths + body.lengths) for r in (self.positions, self.attention))
-        turn = self.turn if self.turn and (self.turn.tokens <= tokens).all() else None
-        if turn and np.array_equal(turn.tokens, tokens):
-            recent, turn = turn.recent, None
-        changed = self._replace(lead=lead, body=body, recent=recent, positions=positions, attention=attention)
-        return changed._replace(tokens=tokens, fewest=int(tokens.min()), turn=turn)
-
-    def select_rows(self, rows: Counts) -> "History":
-        """Reorders, repeats or drops rows. Repeated rows share their pages."""
-        heads = self.spec.geometry.heads
-        streams = (rows[:, None] * heads + np.arange(heads)).ravel()
-        lead, body, recent = (segment.select(streams) for segment in (self.lead, self.body, self.recent))
-        tokens = self.tokens[rows]
-        channels, centres, energy = (
-            x if x is None else x[streams] for x in (self.channels, self.centres, self.query_energy)
+        positions, attention = (
+            x and x.truncate(lead.lengths + body.lengths) for x in (records.positions, records.attention)
         )
-        positions, attention = (r and r.select(streams) for r in (self.positions, self.attention))
-        turn = self.turn and Turn(self.turn.recent.select(streams), self.turn.tokens[rows])
-        records = channels, centres, energy, positions, attention, turn
-        return History(self.spec, lead, body, recent, tokens, int(tokens.min()), self.clipped, *records)
+        turn = self.turn if self.turn and self.turn.tokens <= tokens else None
+        if turn and turn.tokens == tokens:
+            recent, turn = turn.recent, None
+        records = records._replace(positions=positions, attention=attention)
+        return History(self.spec, self.layers, lead, body, recent, tokens, records, turn)
 
-    def fork(self) -> "History":
-        turn = self.turn and Turn(self.turn.recent.fork(), self.turn.tokens)
-        return self._replace(lead=self.lead.fork(), body=self.body.fork(), recent=self.recent.fork(), turn=turn)
-
-    def decode(self, streams: Counts | None = None) -> tuple[Tensor, Tensor]:
+    def decode(self) -> tuple[Tensor, Tensor]:
         """What attention sees: [streams, n, width] float32, with zeros for padding and for pruned channels."""
-        streams = np.arange(len(self.held)) if streams is None else streams
+        streams = np.arange(len(self.held))
         geometry, spans = self.spec.geometry, self.spans()
-        lengths = sum((span.stops[streams] for span in spans), np.zeros_like(streams))
+        lengths = sum((span.stops for span in spans), np.zeros_like(streams))
         keys, values = (
             torch.zeros(len(streams), lengths.max(), width, dtype=torch.float32, device=geometry.device)
             for width in (geometry.key_width, geometry.value_width)
         )
         done = [0] * len(streams)
         for span in spans:
-            span_keys, span_values = decode_span(span, streams)
-            for index, count in enumerate(span.stops[streams].tolist()):
+            span_keys, span_values = decode_span(span)
+            for index, count in enumerate(span.stops.tolist()):
                 place = slice(done[index], done[index] + count)
-                channels = slice(None) if span.channels is None else span.channels[streams[index]].tolist()
+                channels = slice(None) if span.channels is None else span.channels[index].tolist()
                 keys[index, place, channels], values[index, place] = (
                     span_keys[index, :count],
                     span_values[index, :count],
@@ -221,40 +229,7 @@ class History(NamedTuple):
                 done[index] += count
         return keys, values
 
-    def read(self, row: int) -> tuple[Tensor, Tensor]:
-        """One row, decoded: [heads, n, width]."""
-        heads = self.spec.geometry.heads
-        return self.decode(np.arange(row * heads, (row + 1) * heads))
-
     @property
     def _window_tokens(self) -> int:
         # At least one, because a page takes its centre from the one before it.
         return max(self.spec.window - 1, 1)
-
-    def _per_stream(self, per_row: Counts) -> Counts:
-        return per_row.repeat(self.spec.geometry.heads)
-
-
-def _mean_keys(write: Write) -> NDArray[np.float32]:
-    """[streams, width], rotated."""
-    keys = write.keys.flatten(0, 1).float().nan_to_num(0, 0, 0)
-    if write.firsts is None or write.counts is None:
-        means = keys.mean(1)
-    else:
-        written = first(write.firsts + write.counts, keys.shape[1]) & ~first(write.firsts, keys.shape[1])
-        shares = (written / np.maximum(write.counts, 1)[:, None]).astype(np.float32)
-        means = (keys * torch.from_numpy(shares).to(keys.device)[..., None]).sum(1)
-    return rotate(means).cpu().numpy()
-
-
-def _append_recent(recent: Segment, write: Write, wanted: int) -> Segment:
-    """Skips the pages that `trim` would free at once."""
-    size, tokens = recent.pool.allocator.page_tokens, write.keys.shape[2]
-    if tokens > size:
-        counts = np.full_like(recent.lengths, tokens) if write.counts is None else write.counts
-        dropped = (recent.lengths + counts - wanted) // size * size
-        skipped = np.maximum(dropped - recent.lengths, 0)
-        if recent.longest:
-            recent = recent.truncate(np.where(skipped > 0, 0, recent.lengths))
-        write = write._replace(firsts=skipped + (0 if write.firsts is None else write.firsts), counts=counts - skipped)
-    return recent.append(write)[0]

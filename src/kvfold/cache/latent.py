@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvfold.cache.history import History
 from kvfold.cache.latent_matrices import MultiHeadLatentAttention
 from kvfold.cache.paged import PagedKVCache
 from kvfold.cache.segment import Segment, decode_span
@@ -15,6 +16,7 @@ from kvfold.cache.spec import LayerSpec
 from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput, OutOfPages
 from kvfold.formats import SMALL_PAGE_TOKENS, Format, Layout
+from kvfold.formats.codecs import saturated
 from kvfold.pages.allocator import ID_BYTES
 
 __all__ = ["CompressedKVCache", "MultiHeadLatentAttention"]
@@ -26,33 +28,35 @@ class _Blocks(PagedKVCache):
     """Every token lies once in one pool of small pages, so that a block is one page for each head."""
 
     def limit(self, max_blocks: int) -> None:
-        geometry, usual = self._geometry, self._specs[0].body.memory.layout
+        geometry, usual = self._geometry, self._empty.histories[0].spec.body.memory.layout
         keys, values = usual.keys, usual.values
         layout = Layout.of(keys.codec, keys.width, values.codec, values.width, SMALL_PAGE_TOKENS)
-        pool = self._store.pool(layout, geometry.device)
-        self._specs = [LayerSpec(geometry, 0, pool, pool, 0, 0, None, False, False)] * len(self._specs)
+        pool = self._pools.pool(layout, geometry.device)
+        spec = LayerSpec(geometry, 0, pool, pool, 0, 0, False, False)
+        self._empty = self._empty._replace(
+            histories=tuple(History.empty(spec, x.layers) for x in self._empty.histories)
+        )
         self._block_bytes = geometry.heads * (layout.page_bytes + ID_BYTES)
-        self._store.budget.limit = max_blocks * self._block_bytes
+        self._pools.budget.limit = max_blocks * self._block_bytes
 
     def used(self) -> int:
-        with self._store.budget:
-            return self._store.budget.used // self._block_bytes
+        return self._pools.budget.used // self._block_bytes
 
     def clone(self) -> "_Blocks":
         clone = copy.copy(self)
-        clone._sequences = {seq: [h.fork() for h in layers] for seq, layers in list(self._sequences.items())}
+        clone._sequences = {seq: self._twin(seq) for seq in list(self._sequences)}
         return clone
 
     def blocks(self, layer: int, seq: int) -> Iterator[Pair]:
         return self._decoded(self._history(layer, seq).body)
 
     def _decoded(self, segment: Segment) -> Iterator[Pair]:
-        heads, dtype = np.arange(self._geometry.heads), self._geometry.key_dtype
+        heads, dtype = self._geometry.heads, self._geometry.key_dtype
         for block, start in enumerate(range(0, segment.longest, SMALL_PAGE_TOKENS)):
             count = min(segment.longest - start, SMALL_PAGE_TOKENS)
-            span = segment.span(np.full(len(heads), count))._replace(table=segment.table.ids[:, block:])
-            keys, values = decode_span(span, heads)
-            yield keys[:, :count].to(dtype), values[:, :count].to(dtype)
+            span = segment.span(np.full(heads, count))._replace(table=segment.table.ids[:, block:])
+            keys, values = decode_span(span)
+            yield saturated(keys[:, :count], dtype), saturated(values[:, :count], dtype)
 
 
 class CompressedKVCache:

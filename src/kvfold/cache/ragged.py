@@ -1,5 +1,6 @@
 """A number for each token of each stream, stored without padding."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,17 @@ class Ragged(NamedTuple):
         dense[first(self.lengths, dense.shape[1])] = self.flat
         return dense
 
-    def select(self, streams: Counts) -> "Ragged":
-        parts = np.split(self.flat, self.lengths.cumsum()[:-1])
-        return Ragged(np.concatenate([parts[stream] for stream in streams]), self.lengths[streams])
+    @staticmethod
+    def stack(parts: Sequence["Ragged | None"], streams: int) -> "Ragged | None":
+        """Each part has so many streams. None stands for one with no numbers."""
+        if not (flats := [part.flat for part in parts if part]):
+            return None
+        lengths = [part.lengths if part else np.zeros(streams, np.int64) for part in parts]
+        return Ragged(np.concatenate(flats), np.concatenate(lengths))
+
+    def select(self, streams: slice) -> "Ragged":
+        start, lengths = self.lengths[: streams.start].sum(), self.lengths[streams]
+        return Ragged(self.flat[start : start + lengths.sum()], lengths)
 
     def truncate(self, lengths: Counts) -> "Ragged":
         if (lengths >= self.lengths).all():
@@ -42,11 +51,6 @@ def first(counts: Counts, width: int | None = None) -> Mask:
     return mask
 
 
-def true_first(mask: Mask) -> Counts:
-    """For each row, the places of its True entries in order, and then the other places."""
-    return np.argsort(~mask, axis=1, kind="stable")
-
-
 def to_front(mask: Mask) -> Counts:
-    """`true_first`, only as wide as the fullest row needs."""
-    return true_first(mask)[:, : mask.sum(1).max()]
+    """For each row, the places of its True entries in order, and then other places up to the fullest row's count."""
+    return np.argsort(~mask, axis=1, kind="stable")[:, : mask.sum(1).max()]

@@ -1,14 +1,11 @@
 """What a layer stores, and in which pools."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.store import Pool, Store
+from kvfold.cache.pools import Pool, Pools
 from kvfold.checks import whole_number
 from kvfold.formats import CODECS, MAX_WIDTH, PAGE_TOKENS, SMALL_PAGE_TOKENS, Layout, codec_for
 
@@ -37,25 +34,22 @@ class Geometry(NamedTuple):
         return self.heads * (self.key_width * self.key_dtype.itemsize + self.value_width * self.value_dtype.itemsize)
 
 
-@dataclass(frozen=True, eq=False)
-class LayerSpec:
+class LayerSpec(NamedTuple):
     geometry: Geometry
     window: int  # 0 is none
     body: Pool
     precise: Pool  # for the lead and the recent tokens
     lead_tokens: int
     recent_tokens: int
-    fp8_scales: NDArray[np.float32] | None
     latent: bool
     fixed_centres: bool
 
     @staticmethod
     def build(
-        store: Store,
+        pools: Pools,
         geometry: Geometry,
         format: tuple[str, str],
         window: int = 0,
-        fp8_scales: NDArray[np.float32] | None = None,
         *,
         latent: bool = False,
         fixed_centres: bool = False,
@@ -81,11 +75,10 @@ class LayerSpec:
         return LayerSpec(
             geometry,
             window,
-            store.pool(body, geometry.device),
-            store.pool(precise, geometry.device),
+            pools.pool(body, geometry.device),
+            pools.pool(precise, geometry.device),
             LEAD_TOKENS if keys.is_integer or values.is_integer or whole_lead else 0,
             recent_tokens,
-            fp8_scales,
             latent,
             fixed_centres and keys.is_integer,
         )

@@ -14,10 +14,8 @@ from kvfold.documents.samples import batches, take_samples
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.checkpoint import model_folder
 from kvfold.hf.loading import load_model, load_tokenizer
-from kvfold.hf.model.context import context_length, rope_switch
-from kvfold.hf.model.parts import is_latent, text_config
-from kvfold.hf.model.plan import plan_layers
-from kvfold.hf.watching import Observation, observe
+from kvfold.hf.model import architecture, context_length, is_latent, rope_switch, text_config
+from kvfold.hf.watching import LayerTensors, observe
 from kvfold.progress import progress_bar
 from kvfold.storage.checkpoints.export import copy_with_scales
 from kvfold.storage.checkpoints.folders import check_destination, new_folder
@@ -98,7 +96,7 @@ def largest_magnitudes(model: Any, samples: Sequence[list[int]], batch_size: int
     """Of the keys and of the values that each layer stores, each float32 [KV heads]."""
     largest: dict[int, torch.Tensor] = {}
 
-    def see(seen: Observation) -> None:
+    def see(seen: LayerTensors) -> None:
         pair = torch.stack([x.abs().amax((1, 2)).float() for x in (seen.keys, seen.values)]).cpu()
         if not pair.isfinite().all():
             raise InvalidInput(f"Layer {seen.layer} gives keys or values that are not finite. Try --dtype float32.")
@@ -111,7 +109,7 @@ def largest_magnitudes(model: Any, samples: Sequence[list[int]], batch_size: int
         for ids, mask in batches(samples, batch_size, rope_switch(text_config(model))):
             observe(model, ids, mask, see)
             bar.advance(task, len(ids))
-    layers = [layer for layer, plan in enumerate(plan_layers(model)) if plan.kind == "attention"]
+    layers = list(architecture(model).windows)
     if not largest or set(layers) - set(largest):
         raise UnsupportedModel(
             f"{type(model).__name__} does not cache keys in its attention layers. It needs no scales."

@@ -11,8 +11,7 @@ from kvfold.documents.corpus import Corpus
 from kvfold.documents.samples import take_samples
 from kvfold.errors import InvalidInput
 from kvfold.hf.loading import load_model, load_tokenizer
-from kvfold.hf.model.context import context_length
-from kvfold.hf.model.parts import is_latent, text_config
+from kvfold.hf.model import context_length, is_latent, text_config
 from kvfold.storage.files import write_file
 from kvfold.storage.projections import FILE_NAME, serialise_projections
 

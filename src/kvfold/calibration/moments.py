@@ -10,10 +10,8 @@ from torch import Tensor
 from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.documents.samples import right_padded
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.hf.model.context import context_length
-from kvfold.hf.model.parts import text_config
-from kvfold.hf.model.plan import plan_layers
-from kvfold.hf.watching import Observation, observe
+from kvfold.hf.model import architecture, context_length, text_config
+from kvfold.hf.watching import LayerTensors, observe
 from kvfold.progress import progress_bar
 
 _QUERIES_PER_SAMPLE = 256
@@ -31,11 +29,11 @@ class Moments(NamedTuple):
 
 
 def measure_moments(model: Any, samples: Sequence[list[int]], progress: bool = False) -> dict[int, Moments]:
-    plans, config = plan_layers(model), text_config(model)
+    windows, config = architecture(model).windows, text_config(model)
     sums: dict[int, Moments] = {}
 
-    def see(seen: Observation) -> None:
-        new = _moments(seen, plans[seen.layer].window)
+    def see(seen: LayerTensors) -> None:
+        new = _moments(seen, windows[seen.layer])
         if not all(x.isfinite().all() for x in new):
             raise InvalidInput(f"Layer {seen.layer} gives keys or values that are not finite. Try --dtype float32.")
         sums[seen.layer] = Moments(*map(torch.add, sums[seen.layer], new)) if seen.layer in sums else new
@@ -46,7 +44,7 @@ def measure_moments(model: Any, samples: Sequence[list[int]], progress: bool = F
         for index, sample in enumerate(bar.track(samples, description="Measuring samples")):
             with _starting_at(model, max(context - len(sample), 0) * index // max(len(samples) - 1, 1)):
                 observe(model, *right_padded([sample]), see)
-    if not sums or set(sums) != {layer for layer, plan in enumerate(plans) if plan.kind == "attention"}:
+    if not sums or set(sums) != set(windows):
         raise UnsupportedModel(f"{type(model).__name__} does not cache keys in its attention layers. Use no latents.")
     return dict(sorted(sums.items()))
 
@@ -62,7 +60,7 @@ def _starting_at(model: Any, position: int) -> Iterator[None]:
         yield
 
 
-def _moments(seen: Observation, window: int) -> Moments:
+def _moments(seen: LayerTensors, window: int) -> Moments:
     keys, values = seen.keys.float(), seen.values.float()
     (heads, tokens, width), asked = keys.shape, seen.queries.shape[1]
     chosen = torch.arange(asked - 1, -1, -1, device=keys.device)[:: -(-asked // _QUERIES_PER_SAMPLE)]

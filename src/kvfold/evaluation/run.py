@@ -9,8 +9,7 @@ from kvfold.evaluation.measure import Bench, Measurement
 from kvfold.evaluation.sizing import best_fit, project_bytes
 from kvfold.evaluation.trials import Trial
 from kvfold.formats.names import NAMES
-from kvfold.hf.model.context import check_context
-from kvfold.hf.model.parts import text_config
+from kvfold.hf.model import check_context, text_config
 from kvfold.progress import progress_bar
 from kvfold.setting import Setting
 

@@ -10,6 +10,7 @@ from kvfold.formats.packing import Coded, raw_bits
 from kvfold.formats.rotation import rotate, unrotate
 
 _SMALLEST_SCALE = 2.0**-100
+_LARGEST_FLOAT16 = 65504.0
 _INT4_REACHES = (7.5, 8.0, 8.5, 9.0, 9.5, 10.0)  # in steps, of a token's largest element
 _INT4_GRID = 160.0  # keeps the search's sums below 2^24, where float32 adds exactly in any order
 
@@ -59,6 +60,13 @@ def decode_stored(plane: Plane, coded: Coded) -> Tensor:
         if coded.centre is not None:
             x = x + coded.centre.float()[:, None].where(scales.signbit(), 0.0)
     return x if coded.page_scale is None else x * coded.page_scale[..., None]
+
+
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `dtype`. A format's rounding can carry a float16 value past that type's largest, and must not make it infinite."""
+    if dtype == torch.float16:
+        x = x.clamp(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).where(x.isfinite(), x)
+    return x.to(dtype)
 
 
 def next_centre(plane: Plane, full_page: Coded) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from kvfold.errors import InvalidInput
-from kvfold.hf.model.parts import is_latent, outer_model
-from kvfold.hf.model.plan import plan_layers
+from kvfold.hf.model import architecture, is_latent, outer_model
 from kvfold.storage.checkpoints.reading import CONFIG, tensor_files
 from kvfold.storage.checkpoints.scales import Scales, scales_in
 
@@ -43,7 +42,7 @@ def _read(model: Any) -> Scales | None:
     folder = model_folder(str(model.name_or_path or ""))
     if folder is None or not (scales := scales_in(folder, tensor_files(folder))):
         return None
-    layers = [layer for layer, plan in enumerate(plan_layers(model)) if plan.kind == "attention"]
+    layers = list(architecture(model).windows)
     if missing := [layer for layer in layers if layer not in scales]:
         raise InvalidInput(
             f"{folder} has FP8 scales, but lacks model.layers.{missing[0]}.self_attn.kv_scale or a k_scale and "

@@ -9,7 +9,7 @@ from transformers.utils import logging
 
 from kvfold.checks import resolve_device
 from kvfold.errors import InvalidInput
-from kvfold.hf.hooks.attach import attach
+from kvfold.hf.attach import attach
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

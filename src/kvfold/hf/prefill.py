@@ -1,19 +1,22 @@
 """Feeds a long prompt in chunks."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kvfold.checks import check_tensor, whole_number
-from kvfold.errors import InvalidInput, UnsupportedModel
+from kvfold.errors import InvalidInput, UnsupportedModel, forget_locals
 from kvfold.hf.cache import Cache
-from kvfold.hf.model.context import check_context, rope_switch
-from kvfold.hf.model.parts import forget_images, input_device, last_logits_only, outer_model
-from kvfold.hf.passes.inputs import checked_ids
-from kvfold.hf.passes.mode import Chunk, Mode
+from kvfold.hf.model import check_context, checked_ids, input_device, invocations, last_logits_only, outer_model
+from kvfold.hf.padding import mask_of, repeated
+from kvfold.hf.steps import attachment_of
+from kvfold.hf.tokens import first_invocation
 from kvfold.progress import progress_bar
+from kvfold.runtime.feed import Chunk
 
 
-@torch.no_grad()
 def prefill(
     model: nn.Module,
     input_ids: Tensor,
@@ -30,34 +33,49 @@ def prefill(
     """
     if not isinstance(cache, Cache):
         raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
+    before, drafting, has_gradients = cache._rows, cache._drafting, torch.is_grad_enabled()
+    try:
+        torch.set_grad_enabled(False)
+        _feed(model, input_ids, cache, attention_mask, whole_number("chunk_size", chunk_size, 1), progress)
+        torch.set_grad_enabled(has_gradients)
+        cache._chunks, cache._drafting = None, drafting
+        return cache
+    except BaseException as error:
+        cache._rows, cache._chunks, cache._drafting = before, None, drafting
+        torch.set_grad_enabled(has_gradients)
+        forget_locals(error)
+        raise
+
+
+def _feed(model: nn.Module, input_ids: Tensor, cache: Cache, given: Tensor | None, size: int, progress: bool) -> None:
     outer = outer_model(model)
     cache._check_model(outer)
     input_ids = checked_ids(input_ids, outer).to(input_device(outer))
-    mask = _whole_mask(cache, input_ids, attention_mask)
-    check_context(cache._config, int(mask.sum(1).max()))
-    seen, tokens = cache.get_seq_length(), input_ids.shape[1]
-    stops = _chunk_stops(cache, tokens, whole_number("chunk_size", chunk_size, 1))
+    mask = _whole_mask(cache, input_ids, given)
+    seen, tokens, longest = cache.get_seq_length(), input_ids.shape[1], int(mask.sum(1).max())
+    check_context(attachment_of(outer).config, longest)
+    stops = _chunk_stops(cache, tokens, size)
+    if len(stops) + bool(seen) > 1:
+        _refuse_chunks(outer, cache, input_ids, longest)
 
-    if not seen:
-        forget_images(outer)
-    options = last_logits_only(outer)
-    positions = None if mask.all() else (mask.cumsum(1) - 1).clamp(min=0)
-    prompt = [row[real.bool()].tolist() for row, real in zip(input_ids, mask[:, seen:], strict=True)]
-    with cache._all_or_nothing(), progress_bar(progress) as bar:
+    options, counts = last_logits_only(outer), mask[:, seen:].sum(1).tolist()
+    cache._drafting = cache._drafting._replace(most=None)
+    with progress_bar(progress) as bar:
         task = bar.add_task("Reading tokens", total=tokens)
         for start, stop in zip([0, *stops], stops, strict=False):
-            if positions is not None:
+            if not mask.all():
                 options["attention_mask"] = mask[:, : seen + stop]
-                options["position_ids"] = positions[:, seen + start : seen + stop]
-            upcoming = mask[:, seen + stop :].sum(1).cpu().numpy()
-            cache._mode = Mode(cache._mode.recording, None, Chunk(start == 0, stop == tokens, upcoming, prompt))
+                if not attachment_of(outer).image_positions:
+                    options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, seen + start : seen + stop]
+            upcoming = mask[:, seen + stop :].sum(1).tolist()
+            cache._chunks = [Chunk(start == 0, stop == tokens, *row) for row in zip(upcoming, counts, strict=True)]
             model(input_ids=input_ids[:, start:stop], cache=cache, use_cache=True, **options)
             if cache.get_seq_length() != seen + stop:
                 raise UnsupportedModel(
                     "The model adds tokens to every pass, as prompt tuning does. Use generate() alone."
                 )
             bar.update(task, completed=stop)
-    return cache
+    cache._settings.pools.release()
 
 
 def _whole_mask(cache: Cache, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -65,15 +83,31 @@ def _whole_mask(cache: Cache, input_ids: Tensor, attention_mask: Tensor | None) 
     if attention_mask is not None:
         check_tensor("attention_mask", attention_mask, input_ids.shape)
     new = torch.ones_like(input_ids) if attention_mask is None else attention_mask.bool().to(input_ids)
-    state = cache._state
-    if not state.seen:
+    if not cache._rows.columns:
         return new
-    past = torch.from_numpy(state.mask()).to(new)
-    return torch.cat([past.repeat_interleave(state.repeats_for(len(new)), 0), new], 1)
+    return torch.cat([torch.from_numpy(mask_of(repeated(cache._rows, len(new)))).to(new), new], 1)
 
 
 def _chunk_stops(cache: Cache, tokens: int, chunk_size: int) -> list[int]:
     # Long RoPE picks its frequencies by the longest position of a pass, so the first has to reach past it.
-    switch = rope_switch(cache._config)
+    switch = cache._settings.model.rope_switch
     first = max(chunk_size, switch + 1) if switch is not None and tokens > switch else chunk_size
     return [*range(first, tokens, chunk_size), tokens] if tokens else []
+
+
+def _refuse_chunks(model: Any, cache: Cache, input_ids: Tensor, longest: int) -> None:
+    """Where a token's keys depend on what follows it in the same pass."""
+    base, held = cache._settings.model.rope_base, cache._rows.sequences
+    if base is not None and longest > base:
+        raise InvalidInput(
+            f"Past {base:,} tokens, this model's dynamic RoPE depends on the length of each pass, so chunks would "
+            "change its result. Give the whole prompt to generate(), or shorten it."
+        )
+    for invocation in invocations(model):
+        for row, ids in enumerate(input_ids.cpu().numpy()):
+            ids = np.concatenate([held[row * len(held) // len(input_ids)].token_ids, ids]) if held else ids
+            if first_invocation(ids, invocation) < len(ids):
+                raise InvalidInput(
+                    "An activated LoRA applies from the last invocation in each pass, so chunks would change its "
+                    "result. Prefill only what comes before the invocation, and leave the rest to generate()."
+                )

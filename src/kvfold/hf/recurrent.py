@@ -1,146 +1,100 @@
-"""A delta-rule layer's state, and the snapshots that let it go back."""
+"""Puts the delta-rule kernel, and the cache's recurrent state, into one model's delta layers."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
-from kvfold.checks import whole_number
-from kvfold.errors import InvalidInput
-from kvfold.pages import Counts
-
-_DEFAULT_SNAPSHOT_BYTES = 8 << 20
-
-
-class Snapshot(NamedTuple):
-    """The state after `seen` columns. Its tensors are never written to."""
-
-    seen: int
-    convolution: Tensor  # [rows, kernel - 1, channels]: the last inputs
-    state: Tensor  # [rows, heads, Dk, Dv] float32
-    rows: Counts | None = None  # which of those rows, so that reordering beams copies no snapshot
-
-    def select_rows(self, rows: Counts) -> "Snapshot":
-        return self._replace(rows=rows if self.rows is None else self.rows[rows])
-
-    def resolved(self) -> "Snapshot":
-        if self.rows is None:
-            return self
-        rows = torch.from_numpy(self.rows).to(self.state.device)
-        return Snapshot(self.seen, self.convolution[rows], self.state[rows])
+from kvfold.cache.delta_rule import gated_delta_rule
+from kvfold.errors import UnsupportedModel
+from kvfold.hf import internals
+from kvfold.hf.model import delta_layers
+from kvfold.hf.overrides import Method, override
+from kvfold.hf.running import PassCache
 
 
-class Recurrent(NamedTuple):
-    now: Snapshot
-    regular: tuple[Snapshot, ...] = ()  # at multiples of a stride
-    turn: tuple[Snapshot, ...] = ()  # at most one: where the latest prompt began, or a prefill ended
-    drafts: tuple[Snapshot, ...] = ()  # one for each token that assisted decoding may yet reject
+class _StandIn(nn.Module):
+    """Takes the place of one of the functions that a layer routes through a table of its own."""
 
-    @property
-    def snapshots(self) -> tuple[Snapshot, ...]:
-        return self.now, *self.regular, *self.turn, *self.drafts
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.original = original
 
-    @property
-    def nbytes(self) -> int:
-        tensors = {id(x): x for snapshot in self.snapshots for x in (snapshot.convolution, snapshot.state)}
-        return sum(x.nbytes for x in tensors.values())
 
-    def select_rows(self, rows: Counts) -> "Recurrent":
-        kept = (tuple(snapshot.select_rows(rows) for snapshot in kind) for kind in self[1:])
-        return Recurrent(self.now.select_rows(rows).resolved(), *kept)
+class _Rule(_StandIn):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+        # Training, packed sequences and a GPU's long passes stay with transformers' choice of kernel.
+        if (
+            (torch.is_grad_enabled() and (q.requires_grad or g.requires_grad))
+            or options.get("cu_seqlens") is not None
+            or (v.device.type != "cpu" and v.shape[1] > 1)
+            or v.dtype == torch.float64
+        ):
+            return self.original(q, k, v, g=g, beta=beta, **options)
+        normalize = options.get("use_qk_l2norm_in_kernel", False)
+        output, state = gated_delta_rule(q, k, v, g, beta, options.get("initial_state"), normalize_qk=normalize)
+        return output, state if options.get("output_final_state") else None
 
-    def rewind(self, seen: int) -> "Recurrent":
-        target = next((snapshot for snapshot in self.snapshots if snapshot.seen == seen), None)
-        if target is None:
-            nearest = max((snapshot.seen for snapshot in self.snapshots if snapshot.seen < seen), default=0)
-            raise InvalidInput(
-                f"The recurrent state cannot go back to {seen:,} tokens: the last snapshot before that is at "
-                f"{nearest:,}. Crop to there, fork beforehand, or raise snapshot_bytes and lower snapshot_interval."
+
+class _Convolution(_StandIn):
+    def forward(self, conv1d: Any, hidden_states: Tensor, cache: Any, layer_idx: int, **options: Any) -> Any:
+        if not isinstance(cache, PassCache):
+            return self.original(conv1d, hidden_states, cache, layer_idx, **options)
+        taps, tokens = conv1d.weight[:, 0].T.float().contiguous(), hidden_states.shape[2]
+        forward, inputs = cache._running(), hidden_states.mT
+        state = forward.piece_state
+        earlier = inputs.new_zeros(len(inputs), len(taps) - 1, inputs.shape[2]) if state is None else state.convolution
+        forward.piece_inputs = torch.cat([earlier, inputs], 1)
+        inputs = forward.piece_inputs.float()
+        # A sum of shifted products: PyTorch's depthwise convolution is slow on CPU.
+        output = inputs[:, :tokens] * taps[0] if conv1d.bias is None else inputs[:, :tokens] * taps[0] + conv1d.bias
+        for shift in range(1, len(taps)):
+            output.addcmul_(inputs[:, shift : shift + tokens], taps[shift])
+        activation = options.get("activation")
+        return (output if activation is None else ACT2FN[activation](output)).to(hidden_states.dtype).mT
+
+
+_STAND_INS = dict.fromkeys(internals.DELTA_RULES, _Rule) | {internals.DELTA_CONVOLUTION: _Convolution}
+
+
+def install(model: nn.Module) -> None:
+    for layer in delta_layers(model):
+        functions = internals.routed_functions(layer)
+        for name, function in list(functions.items()):
+            if stand_in := _STAND_INS.get(internals.routed_name(function)):
+                functions[name] = stand_in(function)
+        if not any(isinstance(function, _Convolution) for function in functions.values()):
+            raise UnsupportedModel(
+                f"The functions of {type(layer).__name__} cannot be replaced. Install the kernels package, "
+                "and leave USE_HUB_KERNELS on."
             )
-        regular, turn = (tuple(s for s in kind if s.seen <= seen) for kind in (self.regular, self.turn))
-        return Recurrent(target.resolved(), regular, turn)
+        override(layer, "forward", _forward_in_pieces)
 
 
-@dataclass(frozen=True)
-class SnapshotRule:
-    interval: int
-    budget: int | None  # None is 8 MiB, or one snapshot if that is more
-    row_bytes: int  # of one snapshot, over all layers
-
-    @staticmethod
-    def of(interval: int, budget: int | None, row_bytes: int) -> "SnapshotRule":
-        budget = None if budget is None else whole_number("snapshot_bytes", budget, 0)
-        return SnapshotRule(whole_number("snapshot_interval", interval, 1), budget, row_bytes)
-
-    def capacity(self, rows: int) -> int:
-        size = max(rows * self.row_bytes, 1)
-        return max(_DEFAULT_SNAPSHOT_BYTES // size, 1) if self.budget is None else self.budget // size
-
-    def stride(self, rows: int, seen: int) -> int:
-        """The interval, doubled until the snapshots fit beside the one for the latest turn."""
-        stride, room = self.interval, max(self.capacity(rows) - 1, 0)
-        while seen // stride > room:
-            stride *= 2
-        return stride
+def uninstall(model: nn.Module) -> None:
+    for layer in delta_layers(model):
+        functions = internals.routed_functions(layer)
+        functions.update({name: f.original for name, f in functions.items() if isinstance(f, _StandIn)})
 
 
-class RecurrentPass:
-    """Builds the recurrent layers' next state while a forward pass runs them, piece by piece."""
-
-    def __init__(self, rule: SnapshotRule, rows: int, seen: int, tokens: int, drafts: int | None) -> None:
-        self.layers: dict[int, Recurrent] = {}
-        self._start, self._end, self._drafts = seen, seen + tokens, drafts
-        self._stride, self._keeps_turn = rule.stride(rows, self._end), rule.capacity(rows) > 0
-        self._stop = self._end
-        self._inputs = torch.empty(0), 0
-
-    def begin(self, layer: int, before: Recurrent | None, starts_turn: bool) -> list[slice]:
-        """The pieces to run the layer in: each ends where a snapshot is due."""
-        if before is not None:
-            turn = (before.now,) if starts_turn else before.turn
-            regular = tuple(snapshot for snapshot in before.regular if snapshot.seen % self._stride == 0)
-            self.layers[layer] = before._replace(regular=regular, turn=turn if self._keeps_turn else ())
-        tokens = self._end - self._start
-        stops = [*range(self._stride - self._start % self._stride, tokens, self._stride), tokens]
-        return [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
-
-    def enter(self, piece: slice) -> None:
-        self._stop = self._start + piece.stop
-
-    def states_to_keep(self) -> int:
-        """How many of this piece's last tokens may be rejected."""
-        return max((self._drafts or 0) - (self._end - self._stop), 0)
-
-    def state(self, layer: int) -> Tensor | None:
-        return self.layers[layer].now.state if layer in self.layers else None
-
-    def with_context(self, layer: int, inputs: Tensor, context: int) -> Tensor:
-        """The convolution's inputs [rows, tokens, channels], after the `context` that came before them."""
-        if layer in self.layers:
-            earlier = self.layers[layer].now.convolution
+def _forward_in_pieces(
+    layer: Any, stock: Method, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **options: Any
+) -> Any:
+    """The layer sees only real tokens, and rows with equally many run together."""
+    if not isinstance(cache, PassCache):
+        return stock(hidden_states, cache=cache, attention_mask=attention_mask, **options)
+    forward = cache._running()
+    assert forward.step.recurrent is not None
+    packing, pieces = forward.packing, forward.step.recurrent.pieces
+    tokens = (hidden_states if packing is None else packing.pack(hidden_states)).flatten(0, 1)
+    output = torch.empty_like(tokens)
+    for piece in pieces:
+        forward.piece, forward.piece_state = piece, piece.state(layer.layer_idx)
+        if len(pieces) == 1:
+            output = stock(tokens.view(-1, piece.length, tokens.shape[1]), cache=cache, **options).flatten(0, 1)
         else:
-            earlier = inputs.new_zeros(len(inputs), context, inputs.shape[2])
-        self._inputs = torch.cat([earlier, inputs], 1), context
-        return self._inputs[0]
-
-    def record(self, layer: int, states: list[Tensor]) -> None:
-        """`states` are those after each of the piece's last tokens."""
-        inputs, context = self._inputs
-        snapshots = []
-        for back, state in enumerate(reversed(states)):
-            stop = inputs.shape[1] - back
-            snapshots.append(
-                Snapshot(self._stop - back, inputs[:, stop - context : stop].detach().clone(), state.detach())
-            )
-        now, before = snapshots[0], self.layers.get(layer)
-        regular, turn = (before.regular, before.turn) if before else ((), ())
-        drafts: tuple[Snapshot, ...] = ()
-        if self._drafts is not None:
-            earlier = (*before.drafts, before.now) if before else ()
-            drafts = tuple(s for s in (*earlier, *snapshots[:0:-1]) if s.seen >= self._end - max(self._drafts, 1))
-        self.layers[layer] = Recurrent(now, (*regular, now) if now.seen % self._stride == 0 else regular, turn, drafts)
-
-    def mark_turn(self) -> None:
-        if self._keeps_turn:
-            self.layers = {layer: held._replace(turn=(held.now,)) for layer, held in self.layers.items()}
+            places = torch.tensor(piece.firsts)[:, None] + torch.arange(piece.length)
+            output[places] = stock(tokens[places], cache=cache, **options).to(output.dtype)
+    forward.piece = forward.piece_state = forward.piece_inputs = None
+    return output.view_as(hidden_states) if packing is None else packing.unpack(output[None])

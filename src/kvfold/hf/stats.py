@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvfold.cache.history import History
-from kvfold.hf.settings import Settings
-from kvfold.hf.state import State
+from kvfold.cache.settings import Settings
 from kvfold.sizes import readable_bytes
+from kvfold.storage.cache_file import Rows
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -37,20 +36,23 @@ class CacheStats:
         return ", ".join([*parts, f"{self.format} on the {self.backend} backend"])
 
 
-def describe(settings: Settings, state: State, backend: str) -> CacheStats:
-    histories, (keys, values) = state.histories, settings.format
-    uncompressed = sum(held.now.convolution.nbytes + held.now.state.nbytes for held in state.recurrents)
-    for layer, history in enumerate(state.layers):
-        if isinstance(history, History):
-            tokens = min(state.seen, history.spec.window - 1) if history.spec.window else state.seen
-            uncompressed += state.rows * tokens * settings.full_token_bytes(layer, history.spec.geometry)
+def describe(settings: Settings, rows: Rows, nbytes: int, backend: str) -> CacheStats:
+    histories, (keys, values) = [x for sequence in rows.sequences for x in sequence.histories], settings.format
+    uncompressed = len(rows.sequences) * settings.snapshots.row_bytes
+    for history in histories:
+        geometry, window = history.spec.geometry, history.spec.window
+        if settings.projections is not None:
+            geometry = geometry._replace(value_width=settings.projections[history.layers[0]].value_down.shape[1])
+        uncompressed += (
+            len(history.layers) * min(rows.columns, window - 1 if window else rows.columns) * geometry.token_bytes
+        )
     return CacheStats(
-        tokens_seen=state.seen,
+        tokens_seen=rows.columns,
         tokens_held=round(np.concatenate([history.held for history in histories]).mean()) if histories else 0,
-        nbytes=state.nbytes,
+        nbytes=nbytes,
         uncompressed_nbytes=uncompressed,
-        reused_tokens=state.reused,
-        clipped_values=sum(int(history.clipped) for history in histories),
+        reused_tokens=rows.reused,
+        clipped_values=sum(int(sequence.clipped) for sequence in rows.sequences),
         fp8_scales=settings.scales_source,
         format=keys if keys == values else f"{keys} keys and {values} values",
         backend=histories[0].spec.body.backend.name if histories else backend,

@@ -7,17 +7,15 @@ import torch
 
 from kvfold.hf.answers import GREEDY
 from kvfold.hf.cache import Cache
-from kvfold.hf.model.context import rope_switch
-from kvfold.hf.passes.timing import DOCUMENT_TOKENS
+from kvfold.runtime.feed import DOCUMENT_TOKENS
 
 
 def can_be_padded(cache: Cache, prompt: list[int]) -> bool:
     """Whether padding between the cached prefix and the rest of `prompt` leaves its answer alone."""
     settings = cache._settings
     return not (
-        any(plan.kind == "recurrent" for plan in settings.plans)  # padding passes through their state
-        or rope_switch(cache._config) is not None  # the longest row picks the frequencies
-        or (settings.compression and len(prompt) - cache.get_seq_length() >= DOCUMENT_TOKENS)  # sets off eviction
+        settings.model.rope_switch is not None  # the longest row picks the frequencies
+        or (settings.compressed and len(prompt) - cache.get_seq_length() >= DOCUMENT_TOKENS)  # sets off eviction
     )
 
 

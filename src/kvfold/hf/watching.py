@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from kvfold.errors import InvalidInput
-from kvfold.hf.hooks import attention, masks
-from kvfold.hf.model.context import check_context
-from kvfold.hf.model.parts import is_latent, last_logits_only, outer_model, text_config
-from kvfold.hf.passes.inputs import checked_ids
-from kvfold.hf.passes.transactions import IMPLEMENTATIONS
+from kvfold.hf import attention, internals
+from kvfold.hf.model import check_context, checked_ids, is_latent, last_logits_only, outer_model, text_config
+from kvfold.hf.steps import IMPLEMENTATIONS
 
 
-class Observation(NamedTuple):
+class LayerTensors(NamedTuple):
     """The real tokens of all rows, one row after another. Each tensor is [heads, tokens, width]."""
 
     layer: int
@@ -44,13 +42,13 @@ _listeners: dict[nn.Module, Callable[[nn.Module, Tensor], None]] = {}
 
 
 @torch.no_grad()
-def observe(model: Any, input_ids: Tensor, mask: Tensor, see: Callable[[Observation], object]) -> None:
+def observe(model: Any, input_ids: Tensor, mask: Tensor, see: Callable[[LayerTensors], object]) -> None:
     """Runs an attached model on one right-padded batch, uncompressed, and calls `see` for each layer with keys.
 
     Recurrent layers and layers that read another's keys store none, and are not shown.
     """
     outer, config = outer_model(model), text_config(model)
-    if config._attn_implementation not in IMPLEMENTATIONS:
+    if internals.attention_name(config) not in IMPLEMENTATIONS:
         raise InvalidInput("The model is not attached. Call kvfold.attach(model) first.")
     input_ids, mask = checked_ids(input_ids, outer).to(outer.device), mask.to(outer.device)
     check_context(config, input_ids.shape[1])
@@ -61,7 +59,7 @@ def observe(model: Any, input_ids: Tensor, mask: Tensor, see: Callable[[Observat
             (layer, keys, values), watcher.stored = watcher.stored, None
             tensors = (queries, values, keys) if is_latent(module) else (queries, keys, values)
             queries, keys, values = (_real_tokens(x, mask) for x in tensors)
-            see(Observation(layer, queries, keys, values, is_latent(module)))
+            see(LayerTensors(layer, queries, keys, values, is_latent(module)))
 
     options = last_logits_only(outer)
     with _listening(outer, config, listen):
@@ -75,21 +73,21 @@ def _real_tokens(x: Tensor, mask: Tensor) -> Tensor:
 
 @contextmanager
 def _listening(model: nn.Module, config: Any, listen: Callable[[nn.Module, Tensor], None]) -> Iterator[None]:
-    attached, modules = config._attn_implementation, list(model.modules())
+    attached, modules = internals.attention_name(config), list(model.modules())
     eager, name = attached == "kvfold_eager", f"{attached}_observed"
-    function = attention.attention_or_eager if eager else attention.attention_or_sdpa
+    function = attention.paged_or_eager if eager else attention.paged_or_sdpa
     AttentionInterface.register(name, partial(_attend, function))
-    AttentionMaskInterface.register(name, masks.mask_or_eager if eager else masks.mask_or_sdpa)
+    AttentionMaskInterface.register(name, attention.mask_or_eager if eager else attention.mask_or_sdpa)
     # compressed-tensors would round and clip the keys by the checkpoint's old scales before they are seen.
     rounding: list[Any] = [m for m in modules if hasattr(m, "kv_cache") and getattr(m, "quantization_enabled", True)]
     try:
         _listeners.update(dict.fromkeys(modules, listen))
-        config._attn_implementation_internal = name
+        internals.set_attention_name(config, name)
         for module in rounding:
             module.quantization_enabled = False
         yield
     finally:
-        config._attn_implementation_internal = attached
+        internals.set_attention_name(config, attached)
         for module in rounding:
             module.quantization_enabled = True
         for module in modules:

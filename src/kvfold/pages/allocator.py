@@ -1,9 +1,14 @@
-"""Hands out page ids, counts their references, and opens and closes slabs as they fill and empty."""
+"""Hands out page ids, and takes them back when no table lists them.
 
-import heapq
+Python can be interrupted between any two bytecodes. So the only truth here is the register of live tables, which one
+assignment changes. All else is derived from it, and is derived again after an interrupt.
+"""
+
 import threading
+import weakref
 from collections import deque
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +17,12 @@ from kvfold.errors import OutOfPages
 
 Ids = NDArray[np.int32]
 Counts = NDArray[np.int64]
+Result = TypeVar("Result")
 
+NEW = -2  # in a table that is being made: a page to allocate
 ID_BYTES = 4
+# Free pages stay resident up to this, and an eighth of those in use, since decoding takes them again at once.
+_IDLE_BYTES = 1 << 20
 
 
 class Slabs(Protocol):
@@ -21,9 +30,11 @@ class Slabs(Protocol):
 
     slab_pages: int
 
-    def open_slab(self, index: int) -> None: ...
+    def slab(self, index: int) -> object:
+        """Opens it if need be. It goes back to the system with its last reference."""
 
-    def close_slab(self, index: int) -> None: ...
+    def discard(self, index: int, first: int, stop: int) -> None:
+        """Gives some pages of a slab back to the system."""
 
 
 class Budget:
@@ -31,119 +42,114 @@ class Budget:
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
-        self.used = 0
-        self._lock = threading.Lock()
-        self._released: deque[tuple[Allocator, Ids]] = deque()
+        self.allocators: list[weakref.ref[Allocator]] = []
+        self._lock = threading.RLock()
 
-    def __enter__(self) -> None:
-        self._drain_unless_busy()
-        self._lock.acquire()
+    @property
+    def used(self) -> int:
+        """Asking also takes back the pages of dead tables."""
+        return self.locked(lambda: sum(each.collect() for reference in self.allocators if (each := reference())))
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-        self._drain_unless_busy()
-
-    def release(self, allocator: "Allocator", ids: Ids) -> None:
-        # Finalisers call this, at any moment: even on a thread that already holds the lock.
-        self._released.append((allocator, ids))
-        self._drain_unless_busy()
-
-    def _drain_unless_busy(self) -> None:
-        while self._released and self._lock.acquire(blocking=False):
-            try:
-                while self._released:
-                    allocator, ids = self._released.popleft()
-                    allocator._release(ids)
-            finally:
+    def locked(self, action: Callable[..., Result], *arguments: Any) -> Result:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return action(*arguments)
+        try:
+            with self._lock:
+                return action(*arguments)
+        except BaseException:
+            # An interrupt can land between the end of the block and its release.
+            if self._lock._is_owned():  # type: ignore[attr-defined]
                 self._lock.release()
+            raise
 
 
 class Allocator:
-    """Pages of one size and one number of tokens."""
+    """Pages of one size and one number of tokens. Its methods need the budget's lock."""
 
     def __init__(self, page_bytes: int, page_tokens: int, slabs: Slabs, budget: Budget) -> None:
-        self.page_bytes = page_bytes
-        self.page_tokens = page_tokens
-        self.budget = budget
+        self.page_bytes, self.page_tokens, self.budget = page_bytes, page_tokens, budget
         self._slabs = slabs
-        self._references = np.zeros(0, np.int32)
-        self._slab_use: list[int] = []
-        self._free: list[int] = []  # a heap
+        self._tables: dict[weakref.ref[Any], Ids] = {}
+        self._dead: deque[weakref.ref[Any]] = deque()
+        self._is_whole = True  # False while the rest may disagree with the tables
+        self._references = np.zeros(1, np.int32)  # the last counts the -1 that pads a table
+        self._is_idle = np.zeros(1, np.bool_)  # free, and perhaps resident
+        self._free = np.zeros(0, np.int32)  # some of the free pages, lowest first
+        self._in_use = 0
+        budget.allocators.append(weakref.ref(self))
 
-    @property
-    def pages_in_use(self) -> int:
-        with self.budget:
-            return sum(self._slab_use)
-
-    def allocate(self, count: int) -> Ids:
-        """`count` pages with one reference each. The lowest come first, so that high slabs can empty."""
-        budget, size = self.budget, self._slabs.slab_pages
-        cost = count * (self.page_bytes + ID_BYTES)
-        with budget:
-            if budget.limit is not None and budget.used + cost > budget.limit:
-                raise OutOfPages(
-                    f"The cache needs {cost:,} more bytes, and has {budget.limit - budget.used:,} of its "
-                    f"{budget.limit:,} left. Raise max_bytes, use a smaller format, or free a sequence or a fork."
-                )
-            while len(self._free) < count:
-                self._add_slab()
-            pages = [heapq.heappop(self._free) for _ in range(count)]
-            try:
-                self._open([slab for slab in sorted({page // size for page in pages}) if not self._slab_use[slab]])
-            except BaseException:
-                for page in pages:
-                    heapq.heappush(self._free, page)
-                raise
-            for page in pages:
-                self._slab_use[page // size] += 1
-            ids = np.array(pages, np.int32)
-            self._references[ids] = 1
-            budget.used += cost
-            return ids
-
-    def retain(self, ids: Ids) -> None:
-        with self.budget:
-            np.add.at(self._references, ids, np.int32(1))
-
-    def release(self, ids: Ids) -> None:
-        self.budget.release(self, ids)
+    def register(self, table: object, ids: Ids) -> list[object]:
+        """Puts free pages in place of NEW. `table` then holds all of `ids` while it lives, and has to keep the
+        slabs that this returns."""
+        self.collect()
+        if count := int(np.count_nonzero(new := ids == NEW)):
+            ids[new] = fresh = self._lowest_free(count)
+        size = self._slabs.slab_pages
+        slabs = [self._slabs.slab(index) for index in np.bincount(ids.ravel() // size + 1)[1:].nonzero()[0].tolist()]
+        self._is_whole = False
+        # The callback is no Python code, in which an interrupt would be lost.
+        self._tables[weakref.ref(table, self._dead.append)] = ids
+        np.add.at(self._references, ids.ravel(), np.int32(1))
+        if count:
+            self._free, self._in_use, self._is_idle[fresh] = self._free[count:], self._in_use + count, False
+        self._is_whole = True
+        return slabs
 
     def is_shared(self, ids: Ids) -> NDArray[np.bool_]:
-        with self.budget:
-            return self._references[ids] > 1
+        self.collect()
+        return self._references[ids] > 1
 
-    def check_integrity(self, tables: list[Ids]) -> None:
-        """Asserts that the references are exactly those of `tables`."""
-        with self.budget:
-            listed = np.concatenate([np.zeros(0, np.int32), *(ids[ids >= 0] for ids in tables)])
-            assert np.array_equal(np.bincount(listed, minlength=len(self._references)), self._references)
-            in_use = (self._references > 0).reshape(-1, self._slabs.slab_pages).sum(1)
-            assert in_use[: len(self._slab_use)].tolist() == self._slab_use
-            assert len(set(self._free)) + in_use.sum() == len(self._slab_use) * self._slabs.slab_pages
+    def collect(self) -> int:
+        """Frees what only dead tables listed. Returns the bytes in use."""
+        if self._dead or not self._is_whole:
+            was_whole, self._is_whole = self._is_whole, False
+            dead = [self._tables.pop(self._dead.popleft(), None) for _ in range(len(self._dead))]
+            if was_whole:
+                released = _joined(ids for ids in dead if ids is not None)
+                np.subtract.at(self._references, released, np.int32(1))
+            else:
+                released = self._recount()
+            if len(freed := released[(self._references[released] == 0) & (released >= 0)]):
+                self._in_use, self._free = int(np.count_nonzero(self._references[:-1])), self._free[:0]
+                self._is_idle[freed] = True
+                self._discard_idle_pages()
+            self._is_whole = True
+        return self._in_use * (self.page_bytes + ID_BYTES)
 
-    def _add_slab(self) -> None:
-        size = self._slabs.slab_pages
-        first = len(self._slab_use) * size
-        if first == len(self._references):
-            self._references = np.concatenate([self._references, np.zeros(max(first, size), np.int32)])
-        self._free.extend(range(first, first + size))  # larger than all the rest, so still a heap
-        self._slab_use.append(0)
+    def _recount(self) -> Ids:
+        """After an interrupt. Returns every page, since any may have come free."""
+        self._tables = {table: ids for table, ids in self._tables.items() if table() is not None}
+        self._references[:], self._is_idle = 0, np.zeros(len(self._references), np.bool_)
+        np.add.at(self._references, _joined(self._tables.values()), np.int32(1))
+        self._in_use, self._free = int(np.count_nonzero(self._references[:-1])), self._free[:0]
+        return np.arange(len(self._references) - 1, dtype=np.int32)
 
-    def _open(self, slabs: list[int]) -> None:
-        for done, slab in enumerate(slabs):
-            try:
-                self._slabs.open_slab(slab)
-            except BaseException:
-                for opened in slabs[:done]:
-                    self._slabs.close_slab(opened)
-                raise
+    def _lowest_free(self, count: int) -> Ids:
+        limit, cost = self.budget.limit, count * (self.page_bytes + ID_BYTES)
+        if limit is not None and cost > (left := limit - self.budget.used):
+            raise OutOfPages(
+                f"The cache needs {cost:,} more bytes, and has {left:,} of its {limit:,} left. "
+                "Raise max_bytes, use a smaller format, or free a sequence or a fork."
+            )
+        if len(self._free) < count:
+            if (known := len(self._references) - 1) < self._in_use + count:
+                size, self._is_whole = self._slabs.slab_pages, False
+                more = -(-max(known // 2, count) // size) * size + 1
+                self._references = np.pad(self._references[:-1], (0, more))
+                self._is_idle = np.pad(self._is_idle[:-1], (0, more))
+                self._is_whole = True
+            self._free = np.flatnonzero(self._references[:-1] == 0).astype(np.int32)
+        return self._free[:count]
 
-    def _release(self, ids: Ids) -> None:
-        np.subtract.at(self._references, ids, np.int32(1))
-        for page in set(ids[self._references[ids] == 0].tolist()):
-            slab = page // self._slabs.slab_pages
-            heapq.heappush(self._free, page)
-            self.budget.used -= self.page_bytes + ID_BYTES
-            self._slab_use[slab] -= 1
-            if not self._slab_use[slab]:
-                self._slabs.close_slab(slab)
+    def _discard_idle_pages(self) -> None:
+        if np.count_nonzero(self._is_idle) > _IDLE_BYTES // self.page_bytes + self._in_use // 8:
+            size = self._slabs.slab_pages
+            for index in np.flatnonzero(self._is_idle[:-1].reshape(-1, size).any(1)).tolist():
+                is_free = self._references[index * size : (index + 1) * size] == 0
+                for first, stop in np.flatnonzero(np.diff(is_free, prepend=False, append=False)).reshape(-1, 2):
+                    self._slabs.discard(index, int(first), int(stop))
+            self._is_idle[:] = False
+
+
+def _joined(tables: Iterable[Ids]) -> Ids:
+    return np.concatenate([np.zeros(0, np.int32), *(ids.ravel() for ids in tables)])

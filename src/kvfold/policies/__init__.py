@@ -1,6 +1,6 @@
 """Policies score tokens or channels. They hold no state and never touch a page."""
 
-from kvfold.policies.base import HeldTokens, Policy
+from kvfold.policies.base import HeldTokens, Policy, ReplayPolicy
 from kvfold.policies.h2o import H2O
 from kvfold.policies.keydiff import KeyDiff
 from kvfold.policies.kvzip import KVzip
@@ -22,6 +22,7 @@ __all__ = [
     "KeyDiff",
     "Policy",
     "PyramidKV",
+    "ReplayPolicy",
     "SnapKV",
     "StreamingLLM",
     "ThinK",

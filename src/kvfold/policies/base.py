@@ -1,6 +1,7 @@
 """What every eviction policy has, and what it can ask about a layer's tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, ClassVar, Protocol
@@ -37,6 +38,26 @@ class HeldTokens(Protocol):
         """[streams, n, width] float32."""
 
 
+class ReplayedLayer(Protocol):
+    """One layer, while the model reads a replay."""
+
+    layer: int
+
+    def most_attention(self, sinks: int, start: int, stop: int) -> Tensor:
+        """[heads, stop - start]: the most that any query of the replay gives those tokens of the text, in a softmax
+        over them, the first `sinks` of the sequence, and the replay's own."""
+
+
+class Replay(Protocol):
+    """Lets a policy run the model after a sequence. Nothing of that is stored."""
+
+    text: list[int]  # the sequence's last tokens, none of which has been evicted
+    length: int  # of the whole sequence
+    room: int | None  # for a replay, in the model's context
+
+    def run(self, ids: list[int], see: Callable[[ReplayedLayer], None]) -> None: ...
+
+
 @dataclass(frozen=True)
 class Policy(ABC):
     """Evicts the tokens with the lowest scores. Give `compression_ratio` or `budget`, not both."""
@@ -49,6 +70,7 @@ class Policy(ABC):
     recent: int | None = None  # so do the newest; None is the policy's default, or half of a small budget
 
     pools_by_maximum: ClassVar[bool] = False  # how attention is reduced over queries; otherwise it is summed
+    layers_compete: ClassVar[bool] = False  # for one pool of slots, in which no head has a share of its own
 
     def __post_init__(self) -> None:
         if (self.compression_ratio is None) == (self.budget is None):
@@ -93,6 +115,19 @@ class Policy(ABC):
     @property
     def protected_tokens(self) -> int:
         return self.sinks + self.recent_tokens
+
+
+@dataclass(frozen=True)
+class ReplayPolicy(Policy):
+    """Scores a prompt by running the model again once the prompt has ended."""
+
+    @abstractmethod
+    def replay(self, replay: Replay) -> dict[int, Tensor]:
+        """For each layer, [heads, len(replay.text)], which becomes those tokens' `attention`."""
+
+    def fingerprint(self) -> list[list[int]] | None:
+        """Stands, in a file, for what the policy takes from its tokenizer."""
+        return None
 
 
 def check_ratio(ratio: Any) -> None:

@@ -1,6 +1,7 @@
 """KVzip (Kim et al., arXiv 2505.23416)."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -8,14 +9,16 @@ from torch import Tensor
 
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
-from kvfold.policies.base import ALL_QUERIES, HeldTokens, Policy
+from kvfold.policies.base import ALL_QUERIES, HeldTokens, Replay, ReplayedLayer, ReplayPolicy
 
 _CUE_TOKENS = 8
+_SMALLEST_CHUNK = 16
+_SCORED = 1e-30  # zero would mean "not replayed"
 _MARK = "KVFOLD_INSTRUCTION"
 
 
 @dataclass(frozen=True, kw_only=True)
-class KVzip(Policy):
+class KVzip(ReplayPolicy):
     """Keeps what the model needs in order to repeat the text, so it suits any later question.
 
     All heads of all layers compete for the slots. With no `tokenizer`, the text is replayed with no instruction.
@@ -25,6 +28,7 @@ class KVzip(Policy):
     chunk_size: int = 2048
 
     pools_by_maximum: ClassVar[bool] = True
+    layers_compete: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +47,32 @@ class KVzip(Policy):
     def score(self, tokens: HeldTokens) -> Tensor:
         # Zero is a token that no replay has scored, such as a short question: it stays.
         return tokens.attention.where(tokens.attention > 0, 1.0) if self.budget is None else tokens.attention
+
+    def replay(self, replay: Replay) -> dict[int, Tensor]:
+        """The model repeats the text a chunk at a time, and each token scores the most attention that it gets."""
+        scores: dict[int, list[Tensor]] = {}
+
+        def see(start: int, stop: int, seen: ReplayedLayer) -> None:
+            scores.setdefault(seen.layer, []).append(seen.most_attention(self.sinks, start, stop).clamp(min=_SCORED))
+
+        text, size = replay.text, self._chunk_size(replay)
+        for start in range(0, len(text), size):
+            chunk = text[start : start + size]
+            replay.run(self.instruction(text[:start]) + chunk, partial(see, start, start + len(chunk)))
+        return {layer: torch.cat(parts, 1) for layer, parts in scores.items()}
+
+    def fingerprint(self) -> list[list[int]] | None:
+        return None if self.tokenizer is None else [self.instruction([]), self.instruction([0])]
+
+    def _chunk_size(self, replay: Replay) -> int:
+        """A replay follows the text, so near the end of the context it goes in smaller chunks."""
+        room = self.chunk_size if replay.room is None else replay.room - len(self.instruction(replay.text))
+        if room < min(_SMALLEST_CHUNK, self.chunk_size, len(replay.text)):
+            raise InvalidInput(
+                f"{type(self).__name__} replays the text after its {replay.length:,} tokens, and the model's context "
+                "leaves no room for that. Shorten the text a little, or use another policy."
+            )
+        return min(self.chunk_size, room)
 
     def instruction(self, earlier: list[int]) -> list[int]:
         """The tokens that ask the model to repeat the chunk that follows the tokens `earlier`."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvfold.errors import CacheFileError, InvalidInput
 
-VERSION = 1
+VERSIONS = {"cache": 2, "prefix": 1}  # the latest of each kind
 DTYPES = {
     "I64": torch.int64,
     "I32": torch.int32,
@@ -37,6 +37,7 @@ START_BYTES = 8 + len(_OPENING)
 class Contents:
     manifest: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    version: int = 0  # of the file that they were read from
 
     def add(self, name: str, values: Any) -> None:
         """Takes a tensor or an array. None adds nothing."""
@@ -75,7 +76,7 @@ def validating(name: str) -> Iterator[None]:
 def serialise(kind: str, contents: Contents) -> list[memoryview]:
     """The file's bytes, in pieces that share the tensors' memory."""
     manifest = json.dumps(contents.manifest, separators=(",", ":"))
-    header: dict[str, Any] = {"__metadata__": {"kvfold": kind, "version": str(VERSION), "manifest": manifest}}
+    header: dict[str, Any] = {"__metadata__": {"kvfold": kind, "version": str(VERSIONS[kind]), "manifest": manifest}}
     checksum = torch.zeros(_CHECKSUM_BYTES, dtype=torch.uint8, device="cpu")
     # The widest elements come first, so that each tensor is aligned with no gap.
     tensors = [*sorted(contents.tensors.items(), key=lambda item: -item[1].element_size()), ("checksum", checksum)]
@@ -122,16 +123,16 @@ def parse(name: str, kind: str, data: memoryview) -> Contents:
     with validating(name):
         header = json.loads(bytes(data[8:end]))
         metadata = header.pop("__metadata__")
-        if (version := int(metadata["version"])) > VERSION:
+        if (version := int(metadata["version"])) > (latest := VERSIONS[kind]):
             raise CacheFileError(
-                f"{name} is newer than this kvfold: it has format version {version}, not {VERSION}. Upgrade kvfold."
+                f"{name} is newer than this kvfold: it has format version {version}, not {latest}. Upgrade kvfold."
             )
-        require(version == VERSION, f"there is no format version {version}")
+        require(version > 0, f"there is no format version {version}")
         if metadata["kvfold"] != kind:
             raise CacheFileError(f"{name} holds a kvfold {metadata['kvfold']!s:.40}, not a {kind}. Give another file.")
         tensors = {key: _tensor(key, entry, data[end:]) for key, entry in header.items()}
         require(sum(x.nbytes for x in tensors.values()) == len(data) - end, "its tensors do not add up to its size")
-        return Contents(dict(json.loads(metadata["manifest"])), tensors)
+        return Contents(dict(json.loads(metadata["manifest"])), tensors, version)
 
 
 def _tensor(key: str, entry: Any, data: memoryview) -> Tensor:

@@ -1,29 +1,28 @@
 """A layer's history, to and from the tensors of a file."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.cache.history import History, Turn
+from kvfold.cache.history import History, Records, Turn
+from kvfold.cache.pools import Pool
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.segment import Segment
-from kvfold.cache.spec import Geometry
-from kvfold.cache.store import Pool
+from kvfold.cache.settings import Settings
+from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.checks import whole_number
+from kvfold.errors import InvalidInput
 from kvfold.formats.packing import Coded, pack, raw_bits, unpack
 from kvfold.pages import Counts, Ids
 from kvfold.storage.container import DTYPE_NAMES, DTYPES, Contents, require
 
-# (geometry, whether the keys are pruned) to an empty history of the layer
-EmptyHistory = Callable[[Geometry, bool], History]
-
+_NO_TURN = -1
 _MOST_HEADS = 4096
 
 
-def describe_history(history: History) -> dict[str, Any]:
+def describe_history(history: History, clipped: int) -> dict[str, Any]:
     geometry = history.spec.geometry
     return {
         "kv_heads": geometry.heads,
@@ -31,7 +30,7 @@ def describe_history(history: History) -> dict[str, Any]:
         "value_width": geometry.value_width,
         "key_dtype": DTYPE_NAMES[geometry.key_dtype],
         "value_dtype": DTYPE_NAMES[geometry.value_dtype],
-        "clipped_values": int(history.clipped),
+        "clipped_values": int(clipped),
     }
 
 
@@ -46,70 +45,84 @@ def read_clipped(description: Any) -> int:
     return whole_number("clipped_values", description["clipped_values"], 0, 2**62)
 
 
-def add_history(contents: Contents, name: str, history: History, recent_only: bool = False) -> None:
-    _add_segment(contents, f"{name}.recent", history.recent)
+def add_layer(contents: Contents, name: str, rows: list[History], recent_only: bool = False) -> None:
+    """`rows` are one layer's history in each sequence."""
+    _add_segment(contents, f"{name}.recent", [row.recent for row in rows])
     if recent_only:
         return
-    if history.turn is not None:
-        _add_segment(contents, f"{name}.turn", history.turn.recent)
-        contents.add(f"{name}.turn.tokens", history.turn.tokens)
-    _add_segment(contents, f"{name}.lead", history.lead)
-    _add_segment(contents, f"{name}.body", history.body)
-    contents.add(f"{name}.key_channels", history.channels)
-    contents.add(f"{name}.key_centres", history.centres)
-    contents.add(f"{name}.query_energy", history.query_energy)
-    for part, record in (("positions", history.positions), ("scores", history.attention)):
+    if len({row.spec.body.memory.layout for row in rows}) > 1:
+        raise InvalidInput("Only some rows have had their keys pruned. Give every row a token before saving.")
+    if any(row.turn for row in rows):
+        turns = [row.turn or Turn(row.recent.truncate(row.held * 0), _NO_TURN) for row in rows]
+        _add_segment(contents, f"{name}.turn", [turn.recent for turn in turns])
+        contents.add(f"{name}.turn.tokens", np.array([turn.tokens for turn in turns]))
+    _add_segment(contents, f"{name}.lead", [row.lead for row in rows])
+    _add_segment(contents, f"{name}.body", [row.body for row in rows])
+    records = Records.stack([row.records for row in rows], rows[0].spec.geometry.heads)
+    contents.add(f"{name}.key_channels", records.channels)
+    contents.add(f"{name}.key_centres", records.centres)
+    contents.add(f"{name}.query_energy", records.query_energy)
+    for part, record in (("positions", records.positions), ("scores", records.attention)):
         if record is not None:
             contents.add(f"{name}.{part}.values", record.flat)
             contents.add(f"{name}.{part}.lengths", record.lengths)
 
 
-def read_history(
-    contents: Contents, name: str, geometry: Geometry, tokens: Counts, empty: EmptyHistory, is_evicted: bool
-) -> History:
-    """`tokens` [rows] are the real tokens so far. Only a layer that `is_evicted`, or has a window, holds fewer."""
-    streams = len(tokens) * geometry.heads
+def read_layer(
+    contents: Contents, settings: Settings, layer: int, geometry: Geometry, lengths: Counts
+) -> list[History]:
+    """The layer's history in each sequence, given their `lengths`."""
+    name, heads = f"layers.{layer}", geometry.heads
+    streams = len(lengths) * heads
     contents.view(f"{name}.body.lengths", torch.int64, streams)  # before anything of that size is made
-    history = empty(geometry, f"{name}.key_channels" in contents.tensors)
-    spec, seen = history.spec, tokens.repeat(geometry.heads)
-    width = spec.body.memory.layout.keys.width
+    empty = settings.empty_history((layer,), geometry, f"{name}.key_channels" in contents.tensors)
+    spec, width = empty.spec, empty.spec.body.memory.layout.keys.width
     lead = _read_segment(contents, f"{name}.lead", spec.precise, streams)
     body = _read_segment(contents, f"{name}.body", spec.body, streams)
-    held = lead.lengths + body.lengths
-    positions = _read_record(contents, f"{name}.positions", torch.int32, held)
-    history = history._replace(
-        lead=lead,
-        body=body,
-        tokens=tokens,
-        fewest=int(tokens.min()),
+    recent = read_recent(contents, name, spec, body)
+    records = Records(
         channels=contents.optional(f"{name}.key_channels", torch.int32, streams, width),
         centres=contents.optional(f"{name}.key_centres", torch.float32, streams, width),
         query_energy=contents.optional(f"{name}.query_energy", torch.float32, streams, geometry.key_width),
-        positions=positions,
-        attention=_read_record(contents, f"{name}.scores", torch.float32, held),
+        positions=_read_record(contents, f"{name}.positions", torch.int32, lead.lengths + body.lengths),
+        attention=_read_record(contents, f"{name}.scores", torch.float32, lead.lengths + body.lengths),
     )
-    fewest = np.minimum(seen, spec.window - 1) if spec.window else 0 if is_evicted and positions is not None else seen
-    require(((fewest <= held) & (held <= seen)).all(), f"{name} holds the wrong number of tokens")
-    require(lead.longest <= spec.lead_tokens, f"{name} has too many leading tokens")
-    if history.channels is None:
-        require(width == geometry.key_width, f"{name} lacks its key channels")
+    then = contents.optional(f"{name}.turn.tokens", torch.int64, len(lengths))
+    turns = None if then is None else _read_segment(contents, f"{name}.turn", spec.precise, streams)
+    rows = []
+    for row, tokens in enumerate(lengths.tolist()):
+        own = slice(row * heads, (row + 1) * heads)
+        turn = Turn(turns.select(own), int(then[row])) if turns and then[row] != _NO_TURN else None
+        segments = lead.select(own), body.select(own), recent.select(own)
+        rows.append(settings.with_scales(History(spec, (layer,), *segments, tokens, records.select(own), turn)))
+        _check(name, rows[-1], layer in settings.compressed)
+    return rows
+
+
+def read_recent(contents: Contents, name: str, spec: LayerSpec, body: Segment) -> Segment:
+    recent = _read_segment(contents, f"{name}.recent", spec.precise, len(body.lengths))
+    fits = spec.window or (recent.lengths <= body.lengths).all()
+    require(fits and (spec.recent_tokens or not recent.longest), f"{name} has too many recent tokens")
+    return recent
+
+
+def _check(name: str, history: History, is_evicted: bool) -> None:
+    """Only a layer that `is_evicted`, or has a window, holds fewer tokens than it has seen."""
+    spec, held, tokens, turn = history.spec, history.held, history.tokens, history.turn
+    channels, positions = history.records.channels, history.records.positions
+    width, whole = spec.body.memory.layout.keys.width, spec.geometry.key_width
+    fewest = min(tokens, spec.window - 1) if spec.window else 0 if is_evicted and positions is not None else tokens
+    require(((fewest <= held) & (held <= tokens)).all(), f"{name} holds the wrong number of tokens")
+    require(history.lead.longest <= spec.lead_tokens, f"{name} has too many leading tokens")
+    if channels is None:
+        require(width == whole, f"{name} lacks its key channels")
     else:
-        require(_ascend(history.channels, np.full(streams, width), geometry.key_width), f"{name} has bad key channels")
-    require(positions is None or _ascend(history.dense_positions(), held, seen[:, None]), f"{name} has bad positions")
-    if (then := contents.optional(f"{name}.turn.tokens", torch.int64, len(tokens))) is not None:
-        turn = Turn(_read_segment(contents, f"{name}.turn", spec.precise, streams), then)
-        since = (tokens - then).repeat(geometry.heads)
-        fits = spec.window or (turn.recent.lengths <= np.maximum(body.lengths - since, 0)).all()
-        require(spec.recent_tokens and fits and ((then >= 0) & (then <= tokens)).all(), f"{name} has a bad turn")
-        history = history._replace(turn=turn)
-    return with_recent(contents, name, history)
-
-
-def with_recent(contents: Contents, name: str, history: History) -> History:
-    recent = _read_segment(contents, f"{name}.recent", history.spec.precise, len(history.held))
-    fits = history.spec.window or (recent.lengths <= history.body.lengths).all()
-    require(fits and (history.spec.recent_tokens or not recent.longest), f"{name} has too many recent tokens")
-    return history._replace(recent=recent)
+        require(_ascend(channels, np.full(len(held), width), whole), f"{name} has bad key channels")
+    require(positions is None or _ascend(history.dense_positions(), held, tokens), f"{name} has bad positions")
+    if turn is not None:
+        require(spec.recent_tokens and 0 <= turn.tokens <= tokens, f"{name} has a bad turn")
+        fits = (turn.recent.lengths <= np.maximum(history.body.lengths - (tokens - turn.tokens), 0)).all()
+        require(spec.window or fits, f"{name} has a bad turn")
 
 
 def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
@@ -124,7 +137,8 @@ def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
     if len(partial := np.flatnonzero(is_padded | (filled < layout.page_tokens))):
         some, unused = pages[partial], torch.from_numpy(~first(filled[partial], layout.page_tokens))
         for plane in planes:
-            codes, scales, *_ = unpack(plane, some)
+            coded = unpack(plane, some)
+            codes, scales = coded.codes, coded.scales
             scales = None if scales is None else raw_bits(scales).masked_fill(unused, 0)
             pack(plane, Coded(codes.masked_fill(unused[..., None], 0), scales), some)
         pages[partial] = some
@@ -137,7 +151,8 @@ def page_fill(lengths: Counts, page_tokens: int) -> Counts:
     return fill
 
 
-def _add_segment(contents: Contents, name: str, segment: Segment) -> None:
+def _add_segment(contents: Contents, name: str, rows: list[Segment]) -> None:
+    segment = Segment.stack(rows) if len(rows) > 1 else rows[0]
     contents.add(f"{name}.lengths", segment.lengths)
     if not segment.longest:
         return
@@ -157,7 +172,7 @@ def _read_segment(contents: Contents, name: str, pool: Pool, streams: int) -> Se
     lengths, size = contents.array(f"{name}.lengths", torch.int64, streams), pool.allocator.page_tokens
     require(lengths.min() >= 0, f"{name} has a negative length")
     if not lengths.any():
-        return Segment.empty(pool, streams)
+        return Segment.blank(pool, lengths)
     table = contents.array(f"{name}.table", torch.int32, streams, -(-int(lengths.max()) // size))
     pages = contents.view(f"{name}.pages", torch.uint8, None, pool.allocator.page_bytes)
     listed = page_fill(lengths, size) > 0
@@ -165,7 +180,7 @@ def _read_segment(contents: Contents, name: str, pool: Pool, streams: int) -> Se
     require(is_whole, f"{name} lists pages that it does not have")
     fresh = Segment.blank(pool, np.array([len(pages) * size]))
     pool.memory.write(fresh.table.ids[0], pages.to(pool.memory.device))
-    return fresh.holding(fresh.table.derive(np.where(listed, fresh.table.ids[0, table], np.int32(-1))), lengths)
+    return fresh.listing(np.where(listed, fresh.table.ids[0, table], np.int32(-1)), lengths)
 
 
 def _read_record(contents: Contents, name: str, dtype: torch.dtype, held: Counts) -> Ragged | None:
@@ -176,7 +191,7 @@ def _read_record(contents: Contents, name: str, dtype: torch.dtype, held: Counts
     return Ragged(contents.array(f"{name}.values", dtype, int(lengths.sum())), lengths)
 
 
-def _ascend(numbers: Ids, counts: Counts, limit: Counts | int) -> bool:
+def _ascend(numbers: Ids, counts: Counts, limit: int) -> bool:
     """Whether the first `counts` of each row rise strictly, from 0 or more to below `limit`."""
     rises = np.diff(numbers.astype(np.int64), axis=1, prepend=-1) > 0
     return bool((rises & (numbers < limit))[first(counts, numbers.shape[1])].all())

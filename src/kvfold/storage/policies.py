@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from kvfold.errors import CacheFileError
-from kvfold.policies import POLICIES, KVzip, Policy
+from kvfold.policies import POLICIES, Policy, ReplayPolicy
 
 _NAMES = {kind: name for name, kind in POLICIES.items()}
 
@@ -18,9 +18,8 @@ def describe_policy(policy: Policy | None) -> dict[str, Any] | None:
     description: dict[str, Any] = {"name": _NAMES.get(type(policy), "custom")}
     if type(policy) not in _NAMES:
         description["class"] = type(policy).__name__
-    if isinstance(policy, KVzip) and fields.pop("tokenizer") is not None:
-        # All that KVzip takes from its tokenizer.
-        description["instructions"] = [policy.instruction([]), policy.instruction([0])]
+    if isinstance(policy, ReplayPolicy) and fields.pop("tokenizer", None) is not None:
+        description["instructions"] = policy.fingerprint()
     description["options"] = fields
     return dict(json.loads(json.dumps(description, default=_plain)))
 
@@ -37,7 +36,7 @@ def read_policy(name: str, description: Any, given: Policy | None, tokenizer: An
         options = dict(description["options"])
         if "instructions" in description:
             if tokenizer is None:
-                raise CacheFileError(f"{name} was made by KVzip with a tokenizer. Pass that as tokenizer=.")
+                raise CacheFileError(f"{name} was made by a policy with a tokenizer. Pass that as tokenizer=.")
             options["tokenizer"] = tokenizer
         policy = POLICIES[description["name"]](**options)
     if describe_policy(policy) != description:

@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
-from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
+from kvfold.backends.base import Asking, Counts, Ids, Job, LinearKernel, Plan, Softmax, Write
+from kvfold.backends.cpu.linear import is_faster, linear
 from kvfold.backends.delta_call import DeltaCall
-from kvfold.backends.memory import Memory
+from kvfold.backends.memory import Memory, Slab
 from kvfold.errors import BackendUnavailable, InvalidInput
 from kvfold.formats import CODECS, Layout
 
@@ -34,13 +35,9 @@ class NativeMemory(Memory):
             self.slab_pages,
         )
 
-    def open_slab(self, index: int) -> None:
-        super().open_slab(index)
-        self.pool.set_slab(index, to_dlpack(self.slabs[index]))
-
-    def close_slab(self, index: int) -> None:
-        self.pool.set_slab(index, None)
-        super().close_slab(index)
+    def _bind(self, index: int, slab: Slab) -> Callable[[Any], object]:
+        self.pool.set_slab(index, to_dlpack(slab.data))
+        return partial(self.pool.close_slab, index, slab.data.data_ptr())
 
 
 class NativeBackend:
@@ -50,7 +47,12 @@ class NativeBackend:
         return NativeMemory(layout)
 
     def append(self, memory: Any, table: Ids, stored: Counts, write: Write) -> int:
-        return _native.append(memory.pool, table, stored, to_dlpack(write.keys), to_dlpack(write.values), *write[2:])
+        tokens = to_dlpack(write.keys), to_dlpack(write.values)
+        options = write.firsts, write.counts, write.fp8_scales, write.centres
+        return _native.append(memory.pool, table, stored, *tokens, *options)
+
+    def prepare(self, plan: Plan) -> "NativeStep":
+        return NativeStep(plan)
 
     def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
         _native.attend([_describe(job) for job in jobs], *_options(softmax))
@@ -69,9 +71,29 @@ class NativeBackend:
         _native.delta_rule(q, k, v, g, beta, initial, *results, call.scale, call.modulo, call.normalize)
         return output, final
 
+    def linear_kernel(self, rows: int) -> LinearKernel | None:
+        return linear if is_faster(rows) else None
+
+
+class NativeStep:
+    def __init__(self, plan: Plan) -> None:
+        self.native = _native.Step(plan.counts, plan.rows)
+
+    def run(self, layer: int, keys: Tensor, values: Tensor, append: bool, asking: Asking | None = None) -> None:
+        if asking is None:
+            self.native.append(layer, to_dlpack(keys), to_dlpack(values))
+        else:
+            queries, output, counts, softmax = asking
+            tensors = to_dlpack(keys), to_dlpack(values), to_dlpack(queries), to_dlpack(output)
+            options = softmax.latent, softmax.scale, softmax.softcap, softmax.window, softmax.sinks
+            self.native.attend(layer, append, *tensors, counts, *options)
+
+    def clipped(self) -> Sequence[int]:
+        return self.native.clipped
+
 
 def _options(softmax: Softmax) -> tuple[Any, ...]:
-    return *softmax[:5], None if softmax.sinks is None else to_dlpack(softmax.sinks)
+    return softmax.heads, softmax.latent, softmax.scale, softmax.softcap, softmax.window, softmax.sinks
 
 
 def _describe(job: Any) -> tuple[Any, ...]:
@@ -80,7 +102,7 @@ def _describe(job: Any) -> tuple[Any, ...]:
         to_dlpack(job.queries),
         to_dlpack(job.output),
         job.query_counts,
-        [(memory.pool, table, starts, stops, channels) for memory, table, starts, stops, channels in job.spans],
+        job.spans,
         to_dlpack(job.keys) if fresh else None,
         to_dlpack(job.values) if fresh else None,
         job.counts,

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
+from kvfold.backends.base import Counts, Ids, Job, LinearKernel, Plan, PreparedStep, Softmax, Write
 from kvfold.backends.memory import Memory
 from kvfold.backends.pytorch import delta
 from kvfold.backends.pytorch.append import append_tokens
 from kvfold.backends.pytorch.attention import attend_in_blocks, weigh_in_blocks
+from kvfold.backends.pytorch.step import LayerwiseStep
 from kvfold.formats import Layout
 
 
@@ -35,6 +36,12 @@ class TorchBackend:
     @torch.no_grad()
     def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
         weigh_in_blocks(job, softmax, by_maximum)
+
+    def prepare(self, plan: Plan) -> PreparedStep:
+        return LayerwiseStep(self, plan)
+
+    def linear_kernel(self, rows: int) -> LinearKernel | None:
+        return None
 
     delta_rule = staticmethod(delta.run)
 

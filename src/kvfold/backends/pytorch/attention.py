@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kvfold.backends.base import Job, Softmax
 from kvfold.backends.pytorch.logits import blocks_of, logits_of, query_blocks
+from kvfold.formats.codecs import saturated
 from kvfold.formats.rotation import unrotate
 
 
@@ -26,7 +27,7 @@ def attend_in_blocks(job: Job, softmax: Softmax) -> None:
             mixed = (weights.flatten(1, 2) @ block.values).view_as(output)
             output = output * decay + (unrotate(mixed) if block.values_rotated else mixed)
         output = (output / total).masked_fill((total == 0) | ~queries.real, 0.0)
-        job.output[:, :, queries.tokens] = output.view(rows, -1, *output.shape[2:])
+        job.output[:, :, queries.tokens] = saturated(output.view(rows, -1, *output.shape[2:]), job.output.dtype)
 
 
 def weigh_in_blocks(job: Job, softmax: Softmax, by_maximum: bool) -> None:

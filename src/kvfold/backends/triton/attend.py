@@ -173,6 +173,8 @@ def merge_kernel(
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         output = output * decay[:, None] + tl.sum(shares * weights[:, :, None], 1)
     output /= tl.where(total == 0, 1.0, total)[:, None]
+    if tl.float16 == DTYPE:  # as `formats.codecs.saturated`
+        output = tl.where(tl.abs(output) < float("inf"), tl.minimum(tl.maximum(output, -65504.0), 65504.0), output)
     target = tl.load(records + stream * RECORD + 5).to(tl.pointer_type(DTYPE))
     target += (row % GROUP).to(tl.int64) * output_strides[1] + (row // GROUP).to(tl.int64) * output_strides[2]
     target = target[:, None] + channel[None, :].to(tl.int64) * output_strides[3]

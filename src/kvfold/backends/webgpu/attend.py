@@ -13,6 +13,7 @@ from kvfold.backends.webgpu.device import open_device
 from kvfold.backends.webgpu.memory import WebGPUMemory, buffer_bytes
 from kvfold.backends.webgpu.shaders import pipeline, upload_words
 from kvfold.formats import Layout
+from kvfold.formats.codecs import saturated
 from kvfold.formats.rotation import rotate, unrotate
 
 _ROWS = 4  # for each workgroup
@@ -51,7 +52,7 @@ def attend_batch(batch: Batch, softmax: Softmax) -> None:
         output = output.view(streams, count, group, -1).transpose(1, 2)
         output = output.reshape(len(batch.jobs), -1, query_heads, count, value_width)
         for job, result in zip(batch.jobs, output, strict=True):
-            job.output[:, :, piece.first : piece.first + count] = result
+            job.output[:, :, piece.first : piece.first + count] = saturated(result, job.output.dtype)
 
 
 def _attend_span(span: Span, batch: Batch, run: int, queries: Tensor, softmax: Softmax) -> tuple[Tensor, ...]:
@@ -114,8 +115,7 @@ def _fresh_span(job: Job, counts: Counts) -> Span:
     layout = fresh_layout(job.keys, job.values)
     table = np.arange(len(counts) * -(-int(counts.max()) // layout.page_tokens), dtype=np.int32)
     memory = WebGPUMemory(layout, len(table))
-    for slab in range(-(-len(table) // memory.slab_pages)):
-        memory.open_slab(slab)
+    memory.scratch = [memory.slab(index) for index in range(-(-len(table) // memory.slab_pages))]
     span = Span(memory, table.reshape(len(counts), -1), None, counts)
     append_tokens(memory, span.table, np.zeros_like(counts), Write(job.keys, job.values, None, counts))
     return span

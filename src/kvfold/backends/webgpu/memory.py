@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.backends.base import Ids
-from kvfold.backends.memory import Memory
+from kvfold.backends.memory import Memory, Slab
 from kvfold.backends.ranges import require
 from kvfold.backends.webgpu.device import Buffer, open_device
 from kvfold.formats import Layout
@@ -26,9 +26,10 @@ class WebGPUMemory(Memory):
         super().__init__(layout, torch.device("cpu"))
         fitting = buffer_bytes() // layout.page_bytes
         self.slab_pages = min(fitting, most_pages or fitting)
+        self.scratch: list[Slab] = []  # slabs that no table holds
 
-    def open_slab(self, index: int) -> None:
-        self.slabs[index] = open_device().zeros(self.slab_pages * self.layout.page_bytes)
+    def _new_slab(self, index: int) -> Slab:
+        return Slab(open_device().zeros(self.slab_pages * self.layout.page_bytes))
 
     def read(self, ids: Ids) -> Tensor:
         device, size = open_device(), self.layout.page_bytes
@@ -51,8 +52,8 @@ class WebGPUMemory(Memory):
         """For each slab with some of the pages: which of `ids` those are, and the word at which each starts."""
         slabs, places = np.divmod(ids, self.slab_pages)
         used = np.unique(slabs).tolist()
-        require(all(slab in self.slabs for slab in used), "a page id is not in the pool")
-        found = [(self.slabs[slab], np.flatnonzero(slabs == slab)) for slab in used]
+        require(all(map(self.opened, used)), "a page id is not in the pool")
+        found = [(self.slab(slab).data, np.flatnonzero(slabs == slab)) for slab in used]
         return [(slab, which, places[which] * (self.layout.page_bytes // 4)) for slab, which in found]
 
     def _runs(self, ids: Ids) -> Iterator[tuple[Buffer, int, range]]:
@@ -61,4 +62,4 @@ class WebGPUMemory(Memory):
         for start, stop in zip(starts, [*starts[1:], len(ids)], strict=False):
             slab, place = divmod(int(ids[start]), self.slab_pages)
             if slab >= 0:
-                yield self.slabs[slab], place, range(start, stop)
+                yield self.slab(slab).data, place, range(start, stop)

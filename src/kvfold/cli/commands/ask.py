@@ -62,7 +62,7 @@ def ask(
 
     from kvfold.hf.cache import Cache
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-    from kvfold.hf.reuse.store import PrefixStore
+    from kvfold.hf.prefix_store import PrefixStore
     from kvfold.reader import Conversation, Reader
 
     prefixes = PrefixStore(*choice) if choice and document else None

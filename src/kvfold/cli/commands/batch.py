@@ -56,7 +56,7 @@ def batch(
     with open_results(output, jobs) as results:
         from kvfold.batch.run import run_jobs
         from kvfold.batch.worker import Recipe
-        from kvfold.hf.reuse.store import PrefixStore
+        from kvfold.hf.prefix_store import PrefixStore
 
         if resumed := len(results.outcomes):
             note(f"Resuming: {resumed:,} of {len(jobs):,} rows have their answers.")

@@ -79,11 +79,12 @@ def evaluate(
     from kvfold.evaluation.table import recommendation, remarks, table
     from kvfold.evaluation.trials import make_trials
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-    from kvfold.hf.model import context, parts
+    from kvfold.hf.model import context_length as context_of
+    from kvfold.hf.model import text_config
 
     quieten_transformers()
     tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)
-    longest = context.context_length(parts.text_config(loaded))
+    longest = context_of(text_config(loaded))
     cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, longest)
     lengths = f"{len(cases[0].prompt):,} tokens, and {scored_tokens} more after each"
     note(f"Measuring {trials} prompts of {lengths}, from {corpus.source}.")

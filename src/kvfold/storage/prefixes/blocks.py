@@ -15,13 +15,14 @@ from kvfold.storage.histories import clean_pages, describe_history, page_fill
 BLOCK_TOKENS = 512
 
 
-def make_block(histories: Mapping[int, History], start: int, length: int) -> tuple[Contents, int]:
+def make_block(histories: Mapping[int, History], start: int, length: int, clipped: int) -> tuple[Contents, int]:
     """The block that begins at `start` of `length` tokens, and where it stops. A page that it shares with the
     block before it is in both."""
     lead = next((history.spec.lead_tokens for history in histories.values()), 0)
     stop = min(lead + (max(start - lead, 0) // BLOCK_TOKENS + 1) * BLOCK_TOKENS, length)
-    contents = Contents({"layers": {str(layer): describe_history(history) for layer, history in histories.items()}})
+    contents = Contents({"layers": {}})
     for layer, history in histories.items():
+        contents.manifest["layers"][str(layer)], clipped = describe_history(history, clipped), 0
         for part, segment, columns, tokens in _parts(history, start, stop):
             ids = segment.table.ids[:, columns]
             fill = page_fill(np.full(len(ids), tokens), segment.pool.allocator.page_tokens)[:, columns]
@@ -37,7 +38,7 @@ def blank_history(first_block: Contents, layer: int, empty: History, length: int
         _pages(first_block, layer, part, segment, 1)
     spec, leading = empty.spec, np.full_like(empty.held, min(length, empty.spec.lead_tokens))
     lead, body = Segment.blank(spec.precise, leading), Segment.blank(spec.body, length - leading)
-    return empty._replace(lead=lead, body=body, tokens=np.array([length]), fewest=length)
+    return empty._replace(lead=lead, body=body, tokens=length)
 
 
 def copy_block(contents: Contents, histories: Mapping[int, History], start: int, stop: int) -> None:

@@ -22,7 +22,7 @@ from kvfold.errors import CacheFileError
 from kvfold.storage.container import Contents, header_end, parse, peek, require, serialise, validating
 from kvfold.storage.prefixes.locations import Location
 
-Tokens = NDArray[np.int64]
+Tokens = NDArray[np.signedinteger]
 
 NAME = re.compile(r"[0-9a-f]{32}-(?P<start>\d+)(\.block|/[0-9a-f]{32}-(?P<length>\d+)\.state)")
 _KIND = "prefix"

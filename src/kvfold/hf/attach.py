@@ -1,0 +1,89 @@
+"""Connects one model to kvfold, and disconnects it. All that kvfold puts on a model goes on here."""
+
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from kvfold.errors import BackendUnavailable, UnsupportedModel
+from kvfold.hf import generate, internals, latent, recurrent
+from kvfold.hf.forward import forward
+from kvfold.hf.model import architecture, is_latent, outer_model, pretrained_modules, text_config
+from kvfold.hf.overrides import LinearOverride, ModelOverride, override, restore
+from kvfold.hf.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, probe
+from kvfold.hf.tokens import placeholder_ids
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def attach(model: Model) -> Model:
+    """Lets this model, and no other of its class, run with a `kvfold.Cache`. Stock caches keep working.
+
+    It tries two tokens, and raises `UnsupportedModel` if the model does not follow the attention interface.
+    """
+    architecture(model)
+    modules, config = pretrained_modules(model), text_config(model)
+    internals.check_internals(outer := modules[0], config)
+    if not all(internals.has_attention_interface(module) for module in modules if module.config is config):
+        raise UnsupportedModel(
+            f"{type(outer).__name__} does not use transformers' attention interface. Use a stock cache."
+        )
+    current = internals.attention_name(config)
+    if current in IMPLEMENTATIONS and ATTACHMENT in vars(outer):
+        return model
+
+    # A model that shares its config with an attached one has our name already.
+    original = current.removeprefix("kvfold_") if current else current
+    eager = original == "eager" or not internals.supports_sdpa(outer) or getattr(config, "attn_logit_softcapping", None)
+    has_images = any(map(internals.has_image_positions, modules))
+    attachment = Attachment(original, config, has_images, placeholder_ids(outer.config))
+    try:
+        for module in modules:
+            vars(module)[ATTACHMENT] = attachment
+            _override_model(module, attachment)
+        internals.set_attention_name(config, "kvfold_eager" if eager else "kvfold_sdpa")
+        for part in outer.modules():
+            if is_latent(part):
+                override(part, internals.EXPAND_METHOD, latent.expand_kv)
+            if type(part) is nn.Linear and "forward" not in vars(part):
+                override(part, "forward", nn.Linear.forward, LinearOverride)
+        recurrent.install(outer)
+        _try_two_tokens(outer)
+    except BaseException:
+        detach(model)
+        raise
+    return model
+
+
+def detach(model: Model) -> Model:
+    """Undoes `attach`. A model that is not attached is left alone."""
+    outer = outer_model(model)
+    if (attachment := vars(outer).get(ATTACHMENT)) is not None:
+        if internals.attention_name(attachment.config) in IMPLEMENTATIONS:
+            internals.set_attention_name(attachment.config, attachment.original_attention)
+        recurrent.uninstall(outer)
+        for module in reversed(list(outer.modules())):
+            restore(module)
+            vars(module).pop(ATTACHMENT, None)
+    return model
+
+
+def _override_model(model: PreTrainedModel, attachment: Attachment) -> None:
+    override(model, "forward", forward, ModelOverride)
+    if model.can_generate():
+        override(model, "generate", generate.generate, ModelOverride)
+        if hasattr(attachment.config, "original_max_position_embeddings"):
+            override(model, "prepare_inputs_for_generation", generate.keep_cache, ModelOverride)
+        if attachment.image_positions:
+            override(model, internals.POSITIONS_METHOD, generate.shifted_positions, ModelOverride)
+
+
+def _try_two_tokens(model: PreTrainedModel) -> None:
+    try:
+        probe(model)
+    except BackendUnavailable:
+        raise
+    except Exception as error:
+        way_out = "" if isinstance(error, UnsupportedModel) else " Use a stock cache."
+        cause = "it computes on the cached keys itself." if "Handle" in str(error) else error
+        raise UnsupportedModel(f"{type(model).__name__} cannot run with a kvfold cache: {cause}{way_out}") from error

@@ -1,1 +1,0 @@
-"""What `attach` puts into a model."""

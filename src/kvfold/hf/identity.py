@@ -1,0 +1,235 @@
+"""What tells one model from another: its weights, its adapters, its config, and any arithmetic of its own."""
+
+import enum
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
+
+from kvfold.cache.settings import Settings
+from kvfold.errors import UnsupportedModel
+from kvfold.hf.model import outer_model, text_config
+from kvfold.hf.overrides import own_forward
+from kvfold.storage.cache_file import add_settings
+from kvfold.storage.container import Contents, bytes_of
+
+# These never change a key or a value. The dtype is that of the weights themselves.
+_IGNORED = {"architectures", "dtype", "id2label", "label2id", "return_dict", "transformers_version", "use_cache"}
+_IGNORED |= {"bos_token_id", "eos_token_id", "pad_token_id", "output_attentions", "output_hidden_states"}
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+# What their code computes follows from the weights and the config.
+_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "accelerate.", "kernels.", "kvfold.")
+_DEEPEST = 16
+_SUM_WORDS = 1 << 22
+
+_device_digests = WeakIdKeyDictionary()
+
+
+def describe_model(model: nn.Module, with_idle_adapters: bool = False) -> dict[str, Any]:
+    """The first release counted the adapters that are not in use, too."""
+    outer, adapters, idle = outer_model(model), [], set[int]()
+    for module in _adapter_layers(outer):
+        state = {key: getattr(module, key, None) for key in _ADAPTER_STATE}
+        if not with_idle_adapters:
+            used = {
+                *(state["merged_adapters"] or ()),
+                *(() if state["disable_adapters"] else state["active_adapters"] or ()),
+            }
+            parts = [
+                (name, part) for table in module.adapter_layer_names for name, part in _table(module, table).items()
+            ]
+            idle.update(id(x) for name, part in parts if name not in used for x in _tensors_of(part))
+            if isinstance(state["scaling"], dict):
+                state["scaling"] = {name: x for name, x in state["scaling"].items() if name in used}
+            if parts and not any(name in used for name, _ in parts):
+                continue
+        adapters.append(list(state.values()))
+    entries = outer.state_dict(keep_vars=True).values()
+    tensors = [x for x in entries if isinstance(x, Tensor) and id(x) not in idle]
+    arithmetic = [_described(x) for x in entries if not isinstance(x, Tensor)] + _arithmetic(outer, tensors)
+    config = {k: v for k, v in text_config(outer).to_dict().items() if k not in _IGNORED and not k.startswith("_")}
+    return {
+        "weights": digest_tensors(tensors),
+        "adapters": digest_json(adapters) if adapters else None,
+        "config": json.loads(json.dumps(config, default=_plain)),
+    } | ({"arithmetic": digest_json(arithmetic)} if arithmetic else {})
+
+
+def model_difference(saved: Any, model: nn.Module, version: int) -> str | None:
+    """Keys that only one config has are passed over, because transformers adds some with each release."""
+    now = describe_model(model)
+    if version == 1 and saved["weights"] != now["weights"]:
+        now = describe_model(model, with_idle_adapters=True)
+    for key in sorted(now["config"].keys() & saved["config"].keys()):
+        if digest_json(was := saved["config"][key]) != digest_json(value := now["config"][key]):
+            return f"its {key} was {was!r:.200}, and this one's is {value!r:.200}"
+    if saved["weights"] != now["weights"]:
+        return "its weights or their dtype differ"
+    if version > 1 and saved.get("arithmetic") != now.get("arithmetic"):
+        return "its layers are quantised, hooked or replaced in another way"
+    return "its active adapters differ" if saved["adapters"] != now["adapters"] else None
+
+
+def store_keys(model: PreTrainedModel, settings: Settings, length: int) -> list[str]:
+    """Everything but the tokens that a sequence of that length depends on. A second key is the first release's."""
+    switch, device = settings.model.rope_switch, model.device.type
+    add_settings(contents := Contents(), settings)
+    rest = [
+        model.config.model_type,
+        digest_tensors([*_steady_buffers(model), *contents.tensors.values()]),
+        contents.manifest,
+        str(model.dtype),
+        torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device)),
+        model.training,
+        switch is not None and length > switch,
+    ]
+    if settings.model.rope_base is not None:  # the first release stored prompts past it, and they are wrong
+        rest.append("within the base context")
+    eras = (False, True) if len(getattr(model, "peft_config", None) or ()) > 1 else (False,)
+    return list(dict.fromkeys(digest_json([describe_model(model, era), *rest]) for era in eras))
+
+
+def _adapter_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
+
+
+def _table(module: Any, name: str) -> Any:
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) or {}
+
+
+def _tensors_of(part: Any) -> Iterable[Tensor]:
+    return part.state_dict(keep_vars=True).values() if isinstance(part, nn.Module) else [part]
+
+
+def _steady_buffers(model: nn.Module) -> Iterator[Tensor]:
+    """Two kinds of RoPE rewrite their frequencies as they run, and keep the first ones under another name."""
+    for module in model.modules():
+        moves = any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not (moves and "original" not in name):
+                yield buffer
+
+
+def _arithmetic(model: nn.Module, tensors: list[Tensor]) -> list[Any]:
+    """Whatever is not stock in how the weights are used. It is empty for an ordinary model."""
+    found = [[index, _described(x)] for index, x in enumerate(tensors) if type(x) not in (Tensor, nn.Parameter)]
+    for name, module in model.named_modules():
+        if not (isinstance(module, PreTrainedModel) or _is_known(type(module))):
+            found.append([name, _described(type(module)), _described(_public(vars(module)))])
+        # A hook on the embeddings, on a whole layer or on the head usually only watches.
+        if ".layers." in f".{name}" and not name.rpartition(".")[2].isdigit():
+            code = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), own_forward(module)]
+            found += [[name, _described(x)] for x in code if x is not None and not _is_known(getattr(x, "func", x))]
+    return found
+
+
+def _is_known(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(_KNOWN_CODE)
+
+
+def _public(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: x for name, x in attributes.items() if not name.startswith("_") and name not in ("training", "forward")
+    }
+
+
+def _described(value: Any, depth: int = 0) -> Any:
+    """Plain data that is the same in any process. What has no such description cannot be identified."""
+    parts: Any = None
+    if value is None or isinstance(
+        value, str | int | float | bytes | enum.Enum | torch.dtype | torch.device | torch.qscheme
+    ):
+        return repr(value)
+    if isinstance(value, type | ModuleType | nn.Module) or type(value).__name__ == "builtin_function_or_method":
+        named: Any = type(value) if isinstance(value, nn.Module) else value
+        return f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', named.__name__)}"
+    if hasattr(value, "__tensor_flatten__"):
+        names, options = value.__tensor_flatten__()
+        parts = [options, [type(x) if type(x := getattr(value, name)) is Tensor else x for name in names]]
+    elif isinstance(value, Tensor):
+        plain = value.dequantize() if value.is_quantized else value.as_subclass(Tensor)
+        parts = [str(value.dtype), digest_tensors([plain]), _public(vars(value))]
+    elif isinstance(value, Mapping):
+        parts = sorted(value.items(), key=lambda item: str(item[0]))
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = value if isinstance(value, list | tuple) else sorted(value, key=str)
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, MethodType):
+        parts = [value.__func__, value.__self__]
+    elif isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, value.co_names, value.co_consts]
+    elif hasattr(value, "__dict__"):
+        parts = [vars(value)]
+    if parts is None or depth > _DEEPEST:
+        raise UnsupportedModel(
+            f"The model computes with a {type(value).__name__} that cannot be identified, so a stored cache cannot be "
+            "matched to it. Neither save nor store its cache."
+        )
+    return [type(value).__qualname__, *(_described(part, depth + 1) for part in parts)]
+
+
+def digest_json(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=_plain).encode())
+
+
+def digest_tensors(tensors: Iterable[Tensor]) -> str:
+    """Reads every byte each time: a change through `.data`, as in merging an adapter, leaves no other trace."""
+    parts = [part for x in tensors for part in _plain_tensors(x)]
+    distinct = list({id(x): x for x in parts}.values())
+    threads = torch.get_num_threads()
+    shares = [sorted(distinct, key=lambda x: -x.nbytes)[index::threads] for index in range(threads)]
+    digests: dict[int, str] = {}
+    on_devices = {id(x): _device_digest(x) for x in distinct if not x.is_cpu}
+    with ThreadPoolExecutor(threads) as pool:
+        for some in pool.map(lambda share: {id(x): _digest(x) for x in share if x.is_cpu}, shares):
+            digests |= some
+    digests |= on_devices
+    return digest_json([[x.element_size(), *x.shape, digests[id(x)]] for x in parts])
+
+
+def _plain_tensors(x: Any) -> Iterator[Tensor]:
+    if hasattr(x, "__tensor_flatten__"):  # quantised weights
+        for name in x.__tensor_flatten__()[0]:
+            yield from _plain_tensors(getattr(x, name))
+    elif x.is_meta or x.is_quantized or x.layout != torch.strided:
+        raise UnsupportedModel(
+            "Some weights are offloaded or packed, so a stored cache cannot be matched to them. "
+            "Load the whole model into memory, or neither save nor store its cache."
+        )
+    else:
+        yield x
+
+
+def _digest(x: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(bytes_of(x) if x.numel() else b"")
+
+
+def _device_digest(x: Tensor) -> str:
+    """Copies to the host only if a sum taken on the device, or PyTorch's count of changes, has moved."""
+    words = x.detach().reshape(-1).view(torch.uint8)
+    if len(words) % 4 == 0 and words.storage_offset() % 4 == 0:
+        words = words.view(torch.int32)
+    weights = torch.arange(1, 2 * min(len(words), _SUM_WORDS) + 1, 2, device=x.device)
+    sums = torch.stack([(part * weights[: len(part)]).sum() for part in words.split(_SUM_WORDS)])
+    stamp = x.data_ptr(), 0 if x.is_inference() else x._version, sums.tolist()
+    if _device_digests.get(x, (None,))[0] != stamp:
+        _device_digests[x] = stamp, _digest(x)
+    return str(_device_digests[x][1])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return value.tolist() if hasattr(value, "tolist") else str(value)

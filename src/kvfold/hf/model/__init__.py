@@ -1,1 +1,0 @@
-"""What kvfold needs to know about a transformers model."""

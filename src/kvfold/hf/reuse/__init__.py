@@ -1,1 +1,0 @@
-"""The prefix store, for a model."""

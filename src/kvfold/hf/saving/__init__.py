@@ -1,1 +1,0 @@
-"""A cache to and from a file."""

@@ -1,0 +1,153 @@
+"""Runs steps on an attached model."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from kvfold.cache.pools import Pools
+from kvfold.cache.sequence import Sequence, encode_ids
+from kvfold.cache.settings import Settings
+from kvfold.cache.spec import Geometry
+from kvfold.errors import InvalidInput
+from kvfold.hf import internals
+from kvfold.hf.model import architecture, input_device, last_logits_only
+from kvfold.hf.running import NOT_ATTACHED, ForwardPass, PassCache
+from kvfold.runtime.feed import Feed
+from kvfold.runtime.replay import score_by_replay
+from kvfold.runtime.step import GeometryChanged, Listener, Probe, Step
+
+Result = TypeVar("Result")
+
+IMPLEMENTATIONS = ("kvfold_sdpa", "kvfold_eager")
+ATTACHMENT = "_kvfold"
+_STOCK_LINEAR = nn.Linear.forward
+
+
+@dataclass
+class Attachment:
+    """What `attach` knows about a model. The models inside it share it."""
+
+    original_attention: str | None
+    config: Any
+    image_positions: bool  # see `internals.has_image_positions`
+    placeholders: list[int]  # the ids that stand for images, video or audio
+    geometries: dict[int, Geometry] = field(default_factory=dict)
+    probed_as: object = None  # what those depend on
+
+
+def attachment_of(model: nn.Module) -> Attachment:
+    attachment: Attachment | None = vars(model).get(ATTACHMENT)
+    if attachment is None or internals.attention_name(attachment.config) not in IMPLEMENTATIONS:
+        raise InvalidInput(NOT_ATTACHED)
+    return attachment
+
+
+def run_feeds(
+    model: PreTrainedModel, feeds: list[Feed], logits_at: list[int] | None = None
+) -> tuple[Tensor, list[Sequence]]:
+    """One step for any sequences of the model, with no padding. What the policies have to do is left pending.
+
+    Returns the logits after each feed, or else at `logits_at` among all their tokens, and the new sequences.
+    """
+    return with_step(model, feeds, lambda step: (_run_packed(model, step, logits_at), step.commit()))
+
+
+def replayed(model: PreTrainedModel, sequence: Sequence) -> Sequence:
+    """With the scores of its policy's replay, if one is pending."""
+    return score_by_replay(sequence, lambda feed, see: with_step(model, [feed], lambda x: _run_packed(model, x), see))
+
+
+def with_step(
+    model: PreTrainedModel, feeds: list[Feed], use: Callable[[Step], Result], listener: Listener | None = None
+) -> Result:
+    """A step is planned for the keys that the layers gave when last tried. If those change, it starts again."""
+    attachment = attachment_of(model)
+    if not feeds[0].sequence.ids and attachment.probed_as != _conditions(model):
+        probe(model)
+    while True:
+        geometries, step = attachment.geometries, Step.__new__(Step)
+        try:
+            Step.__init__(step, feeds, geometries, listener)
+            return use(step)
+        except GeometryChanged:
+            if probe(model) == geometries:
+                raise
+        finally:
+            step.close()
+
+
+def run_pass(forward: ForwardPass, call: Callable[[], Result]) -> Result:
+    step = forward.step
+    if step.geometries and os.environ.get("KVFOLD_NO_LINEAR") != "1" and nn.Linear.forward is _STOCK_LINEAR:
+        backend = step.settings.pools.backend(next(iter(step.geometries.values())).device)
+        forward.linear = backend.linear_kernel(forward.shape[0] * forward.shape[1])
+    return forward.run(call)
+
+
+def probe(model: PreTrainedModel) -> dict[int, Geometry]:
+    """Runs two tokens, to learn the geometry of each layer's keys and values."""
+    attachment, training = attachment_of(model), [module for module in model.modules() if module.training]
+    step = Probe([_bare_feed(model, encode_ids([1, 1]))])
+    try:
+        for module in training:
+            module.training = False
+        _run_packed(model, step)
+    finally:
+        for module in training:
+            module.training = True
+    step.commit()
+    attachment.geometries, attachment.probed_as = dict(sorted(step.found.items())), _conditions(model)
+    return attachment.geometries
+
+
+def first_values(model: PreTrainedModel, ids: NDArray[np.int32]) -> tuple[int, Tensor]:
+    """The first attention layer, and its values [heads, tokens, width] for these tokens. No later layer runs."""
+
+    class Found(Exception):
+        pass
+
+    class FirstLayer(Probe):
+        def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
+            raise Found(layer, values[0])
+
+        def append(self, layer: int, keys: Tensor, values: Tensor, seen: Any) -> None:
+            raise Found(layer, values[0])
+
+    try:
+        _run_packed(model, FirstLayer([_bare_feed(model, encode_ids(ids))]))
+    except Found as found:
+        return found.args[0], found.args[1]
+    raise AssertionError
+
+
+def _bare_feed(model: PreTrainedModel, ids: bytes) -> Feed:
+    return Feed(Sequence(Settings.of(architecture(model), Pools(), "exact", snapshot_bytes=0)), ids)
+
+
+def _conditions(model: PreTrainedModel) -> object:
+    device = input_device(model)
+    return device, model.dtype, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+
+
+@torch.no_grad()
+def _run_packed(model: PreTrainedModel, step: Step, logits_at: list[int] | None = None) -> Tensor:
+    device, total = input_device(model), step.firsts[-1]
+    ids = np.frombuffer(b"".join(feed.ids for feed in step.feeds), np.int32).astype(np.int64)
+    starts = [feed.sequence.length + feed.sequence.position_shift for feed in step.feeds]
+    positions = np.arange(total) + np.repeat(np.subtract(starts, step.firsts[:-1]), step.counts)
+    inputs: dict[str, Any] = {"input_ids": ids, "position_ids": positions}
+    inputs = {name: torch.from_numpy(x)[None].to(device) for name, x in inputs.items()} | last_logits_only(model)
+    wanted = [first - 1 for first in step.firsts[1:]] if logits_at is None else logits_at
+    if (is_sliced := "logits_to_keep" in inputs) and wanted != [total - 1]:
+        inputs["logits_to_keep"] = torch.tensor(wanted, dtype=torch.long, device=device)
+    cache = PassCache(step.settings.model)
+    forward = ForwardPass(cache, step, 1, total, 0, None)
+    output: Tensor = run_pass(forward, lambda: model(**inputs, cache=cache, use_cache=True, return_dict=True))[0][0]
+    return output if is_sliced else output[wanted]

@@ -1,0 +1,117 @@
+"""Shows a policy the queries and the tokens of a sequence, and decides which tokens it evicts."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kvfold.backends.base import Job
+from kvfold.cache.history import History
+from kvfold.cache.ragged import Mask, Ragged, first
+from kvfold.cache.sequence import Observation, Pending, Sequence
+from kvfold.errors import InvalidInput
+from kvfold.formats import PAGE_TOKENS
+from kvfold.policies import Policy
+from kvfold.policies.selection import select
+
+_SECURED_SHARE = 0.2  # of its budget, for each head under AdaKV
+
+
+class LayerTokens:
+    """The `HeldTokens` of a history."""
+
+    def __init__(self, history: History) -> None:
+        self._history, self._device = history, history.spec.geometry.device
+
+    @cached_property
+    def present(self) -> Tensor:
+        return torch.from_numpy(first(self._history.held)).to(self._device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return torch.from_numpy(self._history.dense_positions()).to(self._device, torch.int64)
+
+    @cached_property
+    def attention(self) -> Tensor:
+        return torch.from_numpy(self._history.dense_attention()).to(self._device)
+
+    @cached_property
+    def _decoded(self) -> tuple[Tensor, Tensor]:
+        return self._history.decode()
+
+    @property
+    def keys(self) -> Tensor:
+        keys, values = self._decoded
+        return torch.cat([values, keys], -1) if self._history.spec.latent else keys
+
+    @property
+    def values(self) -> Tensor:
+        return self._decoded[1]
+
+
+def remember_attention(history: History, policy: Policy, seen: Mapping[int, Observation], count: int) -> History:
+    """Records the attention from the first `count` queries of each layer, which are of the history's last tokens."""
+    taken, softmax = min(count, policy.observed_queries), seen[history.layers[0]].softmax
+    if len(history.layers) > 1 and any(x.softmax.sinks is not None or x.softmax != softmax for x in seen.values()):
+        return History.stack([remember_attention(history.of_layer(x), policy, seen, count) for x in history.layers])
+    queries = torch.stack([seen[layer].queries[:, count - taken : count] for layer in history.layers])
+    present = first(history.held)
+    weights = queries.new_zeros(len(queries), softmax.heads, 1, present.shape[1], dtype=torch.float32)
+    history.spec.body.backend.weigh(Job(queries, weights, history.spans()), softmax, policy.pools_by_maximum)
+    before = torch.from_numpy(history.dense_attention())
+    joined = policy.remember(before, weights.view(present.shape).cpu(), torch.full((len(present), 1), taken))
+    return history.with_records(attention=Ragged.of(joined.float().numpy(), present))
+
+
+def eviction_targets(sequence: Sequence, pending: Pending) -> dict[tuple[int, ...], int]:
+    """Each set of layers that compete and hold too much, and the tokens that it keeps for each head.
+
+    Unless a prompt is final, a ratio waits for a page's worth of excess, so a short question copies nothing.
+    """
+    policy, compressed = sequence.settings.evict, sequence.settings.compressed
+    if policy is None or not (policy.budget or pending.prompted):
+        return {}
+    held: dict[int, list[int]] = {}
+    for history in sequence.histories:
+        if not history.spec.window:
+            held.update(zip(history.layers, history.held.reshape(len(history.layers), -1).tolist(), strict=True))
+    tokens, protected, targets = sequence.length, policy.protected_tokens, {}
+    mean = policy.budget or round(tokens * (1 - (policy.compression_ratio or 0)))
+    for layers in [compressed] if policy.layers_compete else [(layer,) for layer in held]:
+        depth = compressed.index(layers[0]) / (len(compressed) - 1) if len(compressed) > 1 else 0.5
+        target = max(policy.layer_tokens(mean, depth, tokens), protected)
+        counts = [count for layer in layers for count in held[layer]]
+        if (excess := sum(counts) / len(counts) - target) <= 0:
+            continue
+        if policy.budget and not pending.prompted:
+            # Cutting a little deeper buys some steps with no compaction.
+            targets[layers] = max(target - min(PAGE_TOKENS, target // 8), protected)
+        elif policy.budget or pending.is_final or excess >= PAGE_TOKENS:
+            targets[layers] = target
+    return targets
+
+
+def select_tokens(policy: Policy, layers: list[History], target: int) -> list[Mask]:
+    """What each of the competing layers keeps."""
+    width = max(int(history.held.max()) for history in layers)
+
+    def side_by_side(per_layer: list[Tensor], fill: int) -> Tensor:
+        return torch.cat([pad(x.cpu(), (0, width - x.shape[1]), value=fill) for x in per_layer])
+
+    scores = side_by_side([_score(policy, history) for history in layers], 0)
+    positions = side_by_side([torch.from_numpy(history.dense_positions()) for history in layers], -1)
+    protected = (positions < policy.sinks) | (positions >= layers[0].tokens - policy.recent_tokens)
+    secured = 0 if policy.layers_compete else int(_SECURED_SHARE * target) if policy.adaptive else target
+    keep = select(scores, positions >= 0, protected, max(secured, policy.protected_tokens), target * len(scores))
+    parts = keep.split([history.spec.geometry.heads for history in layers])
+    return [part[:, : history.held.max()].numpy() for part, history in zip(parts, layers, strict=True)]
+
+
+def _score(policy: Policy, history: History) -> Tensor:
+    tokens = LayerTokens(history)
+    scores = policy.score(tokens)
+    if not isinstance(scores, Tensor) or scores.shape != tokens.present.shape:
+        raise InvalidInput(f"{type(policy).__name__}.score must return a tensor {list(tokens.present.shape)}.")
+    return scores.detach().float().contiguous()

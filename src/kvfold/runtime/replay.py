@@ -1,0 +1,82 @@
+"""Runs a policy's replay: steps that store nothing, and show the policy each layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.backends.base import Job, Span
+from kvfold.cache.history import History
+from kvfold.cache.ragged import Ragged, first
+from kvfold.cache.sequence import Observation, Sequence, encode_ids
+from kvfold.pages import Counts
+from kvfold.policies import ReplayPolicy
+from kvfold.policies.base import ReplayedLayer
+from kvfold.runtime.feed import Feed
+from kvfold.runtime.step import Listener
+
+# Runs the model over one feed, in a step that has the listener.
+Runner = Callable[[Feed, Listener], object]
+
+
+def score_by_replay(sequence: Sequence, run: Runner) -> Sequence:
+    """With the scores of the replay that is pending, if one is."""
+    policy, count = sequence.settings.evict, sequence.pending.replayed if sequence.pending else 0
+    if not (count and isinstance(policy, ReplayPolicy)):
+        return sequence
+    if policy.budget is None and (sequence.length <= policy.protected_tokens or not policy.compression_ratio):
+        return sequence
+    scores, histories = policy.replay(_Replay(sequence, count, run)), []
+    for history in sequence.histories:
+        if not history.spec.window:
+            attention, places = history.dense_attention(), (history.held - count)[:, None] + np.arange(count)
+            np.put_along_axis(attention, places, torch.cat([scores[x] for x in history.layers]).cpu().numpy(), 1)
+            history = history.with_records(attention=Ragged.of(attention, first(history.held)))
+        histories.append(history)
+    return sequence._replace(histories=tuple(histories), judged_at=sequence.length)
+
+
+class _Replay:
+    def __init__(self, sequence: Sequence, count: int, run: Runner) -> None:
+        self._sequence, self._run, model = sequence._replace(pending=None), run, sequence.settings.model
+        self.text: list[int] = sequence.token_ids[-count:].tolist()
+        self.length = sequence.length
+        limit = model.rope_switch if self.length <= (model.rope_switch or 0) else model.context
+        limit = model.rope_base if self.length <= (model.rope_base or 0) else limit
+        self.room = None if limit is None else limit - self.length
+
+    def run(self, ids: list[int], see: Callable[[ReplayedLayer], None]) -> None:
+        def listen(layer: int, history: History, seen: Observation | None, keys: Tensor, values: Tensor) -> None:
+            if seen is not None and not history.spec.window:
+                see(_Layer(layer, history.of_layer(layer), len(self.text), seen, keys, values))
+
+        self._run(Feed(self._sequence, encode_ids(ids)), listen)
+
+
+@dataclass
+class _Layer:
+    layer: int
+    history: History
+    text_tokens: int
+    seen: Observation
+    keys: Tensor
+    values: Tensor
+
+    def most_attention(self, sinks: int, start: int, stop: int) -> Tensor:
+        starts, count = self.history.held - self.text_tokens + start, stop - start
+        leading = np.minimum(starts, sinks)
+        spans = self._between(leading * 0, leading) + self._between(starts, starts + count)
+        weights = self.keys.new_zeros(1, len(starts), 1, sinks + count + self.keys.shape[1], dtype=torch.float32)
+        job = Job(self.seen.queries[None], weights, spans, None, self.keys[None], self.values[None])
+        self.history.spec.body.backend.weigh(job, self.seen.softmax, True)
+        return weights[0, :, 0].cpu().gather(1, torch.from_numpy(leading[:, None] + np.arange(count)))
+
+    def _between(self, starts: Counts, stops: Counts) -> list[Span]:
+        """The spans of each stream's held tokens from `starts` to `stops`."""
+        spans = []
+        for span in self.history.spans():
+            spans.append(span._replace(starts=starts.clip(0, span.stops), stops=stops.clip(0, span.stops)))
+            starts, stops = starts - span.stops, stops - span.stops
+        return spans

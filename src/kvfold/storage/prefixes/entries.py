@@ -1,0 +1,133 @@
+"""Reads the longest stored prefix of one prompt as a sequence, and stores the rest of a sequence."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from kvfold.cache.history import History
+from kvfold.cache.recurrent import Recurrent
+from kvfold.cache.sequence import Sequence, encode_ids
+from kvfold.cache.settings import Settings
+from kvfold.formats import PAGE_TOKENS
+from kvfold.policies import ReplayPolicy
+from kvfold.storage.cache_file import Devices, Rows, add_rows, read_rows
+from kvfold.storage.container import Contents, require
+from kvfold.storage.histories import read_clipped, read_geometry
+from kvfold.storage.prefixes.blocks import BLOCK_TOKENS, blank_history, copy_block, make_block
+from kvfold.storage.prefixes.tree import Branch, Lost, Tokens
+
+_ATTEMPTS = 8
+
+
+def paged_layers(settings: Settings) -> list[int]:
+    """The layers whose pages depend only on the tokens up to them, so that a longer prompt's serve a shorter one."""
+    return [] if settings.compressed else [layer for layer, window in settings.model.windows.items() if not window]
+
+
+def needs_state(settings: Settings) -> bool:
+    """Whether pages alone are not enough. Narrow keys lose too much without their recent tokens."""
+    model = settings.model
+    return len(paged_layers(settings)) < len(model.windows) + len(model.recurrent) or settings.projections is not None
+
+
+def shortest_usable(settings: Settings, length: int) -> int:
+    """The shortest prefix that a prompt of `length` tokens may continue from."""
+    if settings.compressed and (settings.prune or not isinstance(settings.evict, ReplayPolicy)):
+        return length  # what was dropped was chosen with the end of that prompt in view
+    switch = settings.model.rope_switch
+    return switch + 1 if switch is not None and length > switch else 1
+
+
+def shareable_prefix(sequence: Sequence, most: int) -> Sequence | None:
+    """The longest, of up to `most` tokens, that another prompt may continue from."""
+    if most >= sequence.length:
+        return sequence
+    if sequence.settings.compressed or sequence.settings.projections is not None:
+        return None
+    most = sequence.recurrent.mark_before(most) if sequence.recurrent else most
+    return sequence.crop(most) if most and sequence.can_resume_at(most) else None
+
+
+def checkpoints(settings: Settings, reused: int, shared: int, length: int) -> list[int]:
+    """Where the next prompt is likely to differ: where this one left the stored ones, and shortly before its end."""
+    if settings.compressed or not needs_state(settings):
+        return []
+    least = max(reused + PAGE_TOKENS, shortest_usable(settings, length))
+    return sorted(x for x in {shared, (length - PAGE_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS} if least <= x < length)
+
+
+def load_prefix(branch: Branch, tokens: Tokens, settings: Settings, devices: Devices, shortest: int) -> Sequence | None:
+    for _ in range(_ATTEMPTS):
+        branch.steps.clear()
+        branch.follow()
+        length = (
+            next(branch.state_lengths(), 0) if needs_state(settings) and branch.length >= shortest else branch.length
+        )
+        if length < shortest:
+            break
+        ids, reach = encode_ids(tokens[:length]), len(tokens)
+        with suppress(Lost):
+            histories, clipped = _load_pages(branch, settings, devices, length)
+            if not (needs_state(settings) or branch.has_state(length)):
+                return Sequence(settings, ids=ids, reach=reach, clipped=clipped).grouped(histories.values())
+            with branch.state(length) as contents:
+                rows = read_rows(contents, settings, devices, histories)
+                require([x.length for x in rows.sequences] == [length] == [rows.columns], "it holds other tokens")
+            return rows.sequences[0]._replace(ids=ids, reach=reach)
+    return None
+
+
+def store_prefix(branch: Branch, model_name: str, sequence: Sequence, earlier: Iterable[Sequence]) -> bool:
+    """`earlier` are prefixes of `sequence` to resume from. Returns whether anything was new."""
+    settings, layers = sequence.settings, sequence.by_layer()
+    histories = {layer: layers[layer] for layer in paged_layers(settings)}
+
+    def block(start: int) -> tuple[Contents, int]:
+        contents, stop = make_block(histories, start, sequence.length, sequence.clipped)
+        contents.manifest |= {"model": model_name, "setting": _label(settings)}
+        return contents, stop
+
+    branch.follow()  # another process may have stored it meanwhile
+    is_new = branch.extend(block)
+    if needs_state(settings) or sequence.shifts or any(history.recent.longest for history in sequence.histories):
+        for point in (*earlier, sequence):
+            if not branch.has_state(point.length):
+                add_rows(contents := Contents(), settings, Rows([_without_past(point)], point.length), histories)
+                branch.add_state(point.length, contents)
+                is_new = True
+    branch.touch()
+    return is_new
+
+
+def _load_pages(branch: Branch, settings: Settings, devices: Devices, length: int) -> tuple[dict[int, History], int]:
+    """Also returns the number of clipped values."""
+    layers, histories, clipped = paged_layers(settings), dict[int, History](), dict[int, int]()
+
+    def take(contents: Contents, start: int, stop: int) -> None:
+        for layer in layers:
+            description = contents.manifest["layers"][str(layer)]
+            if not start:
+                empty = settings.empty_history((layer,), read_geometry(description, devices[layer]))
+                histories[layer] = blank_history(contents, layer, empty, length)
+            clipped[layer] = read_clipped(description)
+        copy_block(contents, histories, start, stop)
+
+    if layers:
+        branch.read_blocks(length, take)
+    return histories, sum(clipped.values())
+
+
+def _without_past(sequence: Sequence) -> Sequence:
+    """Each earlier snapshot is a state of its own in the store."""
+    if (state := sequence.recurrent) is None:
+        return sequence
+    regular = tuple(snapshot for snapshot in state.regular if snapshot.mark == state.now.mark)
+    return sequence._replace(recurrent=Recurrent(state.now, regular, state.turn and (state.now,)))
+
+
+def _label(settings: Settings) -> str:
+    parts = [",".join(dict.fromkeys(settings.format))]
+    if evict := settings.evict:
+        parts.append(f"{type(evict).__name__.lower()}:{evict.budget or evict.compression_ratio}")
+    if settings.prune:
+        parts.append(f"think:{settings.prune.compression_ratio}")
+    return "+".join([*parts, "latent"] if settings.projections else parts)

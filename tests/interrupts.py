@@ -1,0 +1,62 @@
+"""Interrupts a call at a chosen line of kvfold's, or with a real signal at a chosen time."""
+
+import signal
+import sys
+from pathlib import Path
+
+import kvfold
+
+PACKAGE = str(Path(kvfold.__file__).parent)
+
+
+def at_line(call, number=None):
+    """Raises KeyboardInterrupt before kvfold's line of that number. Returns the interrupt, and the lines that ran."""
+    lines = []
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line":
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+            if len(lines) - 1 == number:
+                raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt as error:
+        return error, lines
+    finally:
+        sys.settrace(before)
+    return None, lines
+
+
+def every_point(lines):
+    """The first and the last time that each line runs."""
+    return sorted(
+        {*{x: n for n, x in enumerate(lines)}.values(), *{x: n for n, x in list(enumerate(lines))[::-1]}.values()}
+    )
+
+
+def after(call, seconds):
+    """Whether a signal arrived during the call, and the interrupt if the caller saw it."""
+    fired = []
+
+    def interrupt(*_):
+        fired.append(True)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            call()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
+    except KeyboardInterrupt as error:
+        signal.signal(signal.SIGALRM, before)
+        return True, error
+    return bool(fired), None
