@@ -1,21 +1,27 @@
 """Counts of bytes, as people write and read them."""
 
-import re
+from contextlib import suppress
+from numbers import Integral
 
 from kvfold.errors import InvalidInput
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
+def parse_size(size: int | str, name: str = "The value") -> int:
+    """Bytes, from a count or from text such as "500MB" or "2 GiB". `name` is what an error calls it."""
+    count = -1.0
+    if isinstance(size, Integral) and not isinstance(size, bool) and size >= 0:
+        return int(size)
+    if isinstance(size, str):
+        import bitmath  # here, so that --help stays instant
 
-def parse_size(text: str) -> int:
-    if not (found := _SIZE.fullmatch(text.strip())):
-        raise InvalidInput(f"{text!r} is not a size. Give bytes, or a size such as 500MB or 2GiB.")
-    number, unit, is_binary = found.groups("")
-    return int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(unit.lower() or " "))
+        with suppress(ValueError):
+            count = bitmath.parse_string(size.strip(), system=bitmath.SI, strict=False).bytes
+    if not 0 <= count < 1e30:
+        raise InvalidInput(f"{name} is {size!r:.80}, which is not a size. Give bytes, or such as 500MB or 2GiB.")
+    return round(count)
 
 
 def readable_bytes(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
+    from rich.filesize import decimal
+
+    return decimal(round(count))

@@ -1,6 +1,7 @@
 import json
 import os
 
+import numpy as np
 import pytest
 from models import pair, prompt
 
@@ -62,7 +63,8 @@ def test_a_file_is_no_store(cli, tmp_path):
 
 def test_sizes(monkeypatch):
     assert [parse_size(text) for text in ("0", "12B", "1.5 kB", "2gib", "3M")] == [0, 12, 1500, 2 << 30, 3_000_000]
-    for text in ("", "-1", "GB", "1e999", "2 apples"):
+    assert [parse_size(size) for size in (0, 2**60 + 1, np.int64(7), " 2Gb ")] == [0, 2**60 + 1, 7, 2 * 10**9]
+    for text in ("", "-1", "GB", "1e999", "nan", "2 apples", "2 goats", "1,5GB", -1, 1.5, True, None):
         with pytest.raises(InvalidInput):
             parse_size(text)
     assert choose_store("shared").max_bytes is None

@@ -1,5 +1,6 @@
 """The `kvfold` command. Heavy imports wait until a command runs, so that --help is instant."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -51,7 +52,19 @@ def _run(arguments: list[str]) -> None:
     name = "kvfold"
     if arguments and arguments[0] in command.commands:
         command, name, arguments = command.commands[arguments[0]], f"kvfold {arguments[0]}", arguments[1:]
-    command.main(arguments, prog_name=name, help_option_names=["-h", "--help"])
+    try:
+        status = command.main(arguments, prog_name=name, help_option_names=["-h", "--help"], standalone_mode=False)
+    except typer.Abort:
+        status = 1
+    except Exception as error:
+        # A usage error quotes the arguments. Its class is click's or typer's own, by typer's version.
+        usage: Any = error
+        if not hasattr(usage, "format_message"):
+            raise
+        usage.show(text := io.StringIO())
+        note(text.getvalue(), end="")
+        status = usage.exit_code
+    sys.exit(status or 0)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,23 +1,22 @@
-"""An evaluation as text. The table is Markdown that also lines up in a terminal."""
+"""An evaluation as text."""
 
 from kvfold.evaluation.run import Evaluation
 from kvfold.sizes import readable_bytes
+from kvfold.tables import markdown_table
 
 
 def table(evaluation: Evaluation) -> str:
     reference, length = evaluation.results[0], evaluation.context_length
-    rows = [["Setting", "Bytes", "Smaller", "KL", "Top-1", "Perplexity", "Keys in prompt", "Keys after", "Tokens/s"]]
-    rows[0] += [] if length is None else [f"At {length:,} tokens"]
+    header = ["Setting", "Bytes", "Smaller", "KL", "Top-1", "Perplexity", "Keys in prompt", "Keys after", "Tokens/s"]
+    header += [] if length is None else [f"At {length:,} tokens"]
+    rows = []
     for result in evaluation.results:
         sizes = [readable_bytes(result.nbytes), f"{reference.nbytes / result.nbytes:.1f}x"]
         quality = [f"{result.kl:.5f}", f"{result.top1_agreement:.1%}", f"{result.perplexity:.2f}"]
         keys = [_found(result.found_in_prompt), _found(result.found_after)]
         projected = [] if result.projected_nbytes is None else [readable_bytes(result.projected_nbytes)]
         rows.append([result.setting, *sizes, *quality, *keys, f"{result.tokens_per_second:.1f}", *projected])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    lines = (" | ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
-    return "".join(f"| {line} |\n" for line in lines)
+    return markdown_table(header, rows, left=["Setting"])
 
 
 def remarks(evaluation: Evaluation) -> list[str]:

@@ -56,7 +56,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Compare cache settings: size, quality, retrieval and speed."""
-    limit = None if memory_limit is None else parse_size(memory_limit)
+    limit = None if memory_limit is None else parse_size(memory_limit, "--memory-limit")
     if limit == 0:
         raise InvalidInput("No cache fits in 0 bytes. Give --memory-limit a size such as 500MB.")
     if limit is not None and context_length is None:

@@ -36,6 +36,7 @@ def _choose(context: typer.Context, store: options.Store = None) -> None:
 def list_prefixes(context: typer.Context, store: options.Store = None, as_json: options.Json = False) -> None:
     """Show the stored prefixes, the most recently used first."""
     from kvfold.storage.prefixes import inventory
+    from kvfold.tables import markdown_table
 
     with _opened(context, store) as location:
         files = inventory.stored_files(location)
@@ -45,10 +46,18 @@ def list_prefixes(context: typer.Context, store: options.Store = None, as_json: 
         rows = [prefix._asdict() for prefix in prefixes]
         show(json.dumps({"location": str(location), "nbytes": total, "prefixes": rows}) + "\n")
     elif prefixes:
-        show(f"{'Last used':16}  {'Tokens':>9}  {'Size':>9}  Setting and model\n")
-        for x in prefixes:
-            used = datetime.fromtimestamp(x.used)
-            show(f"{used:%Y-%m-%d %H:%M}  {x.tokens:9,}  {readable_bytes(x.nbytes):>9}  {x.setting}  {x.model}\n")
+        header = ["Last used", "Tokens", "Size", "Setting", "Model"]
+        cells = (
+            [
+                f"{datetime.fromtimestamp(x.used):%Y-%m-%d %H:%M}",
+                f"{x.tokens:,}",
+                readable_bytes(x.nbytes),
+                x.setting,
+                x.model,
+            ]
+            for x in prefixes
+        )
+        show(markdown_table(header, cells, left=["Last used", "Setting", "Model"]))
     note(f"{location} holds {readable_bytes(total)} in {len(files):,} files.")
 
 
@@ -80,7 +89,7 @@ def prune(
     ] = None,
 ) -> None:
     """Remove the least recently used files until the rest fit."""
-    limit = choose_store(store or context.obj).max_bytes if max_bytes is None else parse_size(max_bytes)
+    limit = choose_store(store or context.obj).max_bytes if max_bytes is None else parse_size(max_bytes, "--max-bytes")
     if limit is None:
         raise InvalidInput("This store has no limit of its own. Give one with --max-bytes, or 0 to empty it.")
 

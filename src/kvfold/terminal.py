@@ -1,0 +1,23 @@
+"""Makes text safe to print: a terminal obeys the control characters in it."""
+
+import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SEQUENCE_START = re.compile(r"[\x1b\x80-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With each control character but tab and line feed spelled out, as in \\x1b.
+
+    Each character is judged alone, so a sequence that arrives in pieces is caught too.
+    """
+    return _CONTROL.sub(_spelled, text)
+
+
+def without_sequences(text: str) -> str:
+    """For a pipe, which may end at a terminal. Only the characters that start an escape sequence are spelled out."""
+    return _SEQUENCE_START.sub(_spelled, text)
+
+
+def _spelled(found: re.Match[str]) -> str:
+    return f"\\x{ord(found[0]):02x}"
