@@ -158,7 +158,7 @@ def test_wrong_and_damaged_files_are_refused(fitted, tmp_path):
     contents = {
         "Cannot read": data[:-9],
         "another kind": save(tensors),
-        "newer": save(tensors, marks | {"version": "2"}),
+        "newer": save(tensors, marks | {"version": "3"}),
         "out of range": save(tensors | {"layers.0.key_rank": torch.tensor(99)}, marks),
         "do not match": save(tensors | {"layers.1.key_basis": 2 * tensors["layers.1.key_basis"]}, marks),
         "not finite": save(tensors | {"layers.1.value_up": tensors["layers.1.value_up"] / 0}, marks),

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -12,7 +13,7 @@ from kvfold.cache.projection import LayerProjection, Projections
 from kvfold.errors import InvalidInput
 
 FILE_NAME = "latent.safetensors"
-_FORMAT = {"kvfold": "latent", "version": "1"}
+_KIND, _VERSION = "latent", "2"  # version 1 has no checksum
 MATRICES = ("key_basis", "query_basis", "value_down", "value_up")
 
 
@@ -22,7 +23,7 @@ def serialise_projections(projections: Projections) -> bytes:
         tensors[f"layers.{layer}.key_rank"] = torch.tensor(projection.key_rank)
         for name in MATRICES:
             tensors[f"layers.{layer}.{name}"] = getattr(projection, name).float().cpu().contiguous().clone()
-    return save(tensors, _FORMAT)
+    return save(tensors, {"kvfold": _KIND, "version": _VERSION, "checksum": _checksum(tensors)})
 
 
 def load_projections(location: Path | str) -> Projections:
@@ -34,19 +35,28 @@ def load_projections(location: Path | str) -> Projections:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if any(metadata.get(key) != value for key, value in _FORMAT.items()):
+            if metadata.get("kvfold") != _KIND or metadata.get("version") not in ("1", _VERSION):
                 raise ValueError("it is another kind of file, or is from a newer kvfold")
-            layers = sorted({int(name.split(".")[1]) for name in file.keys()})  # noqa: SIM118
-            return {
-                layer: checked_projection(
-                    *(file.get_tensor(f"layers.{layer}.{name}").clone() for name in (*MATRICES, "key_rank"))
-                )
-                for layer in layers
-            }
-    except (OSError, SafetensorError, ValueError, IndexError, RuntimeError) as error:
+            # Copies, because a mapped file could change after its checksum was taken.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if (metadata["version"] != "1" or "checksum" in metadata) and metadata.get("checksum") != _checksum(tensors):
+            raise ValueError("it was altered or damaged, and does not match its checksum")
+        return {
+            layer: checked_projection(*(tensors[f"layers.{layer}.{name}"] for name in (*MATRICES, "key_rank")))
+            for layer in sorted({int(name.split(".")[1]) for name in tensors})
+        }
+    except (OSError, SafetensorError, ValueError, LookupError, RuntimeError) as error:
         raise InvalidInput(
             f"Cannot read latent projections from {path}: {error}. Make them with kvfold calibrate --latent-ratio."
         ) from error
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def checked_projection(
