@@ -17,6 +17,8 @@ from kvfold.calibration.fp8 import largest_magnitudes
 from kvfold.documents.samples import right_padded
 from kvfold.hf.watching import observe
 from kvfold.storage.checkpoints import export
+from kvfold.storage.checkpoints.schemes import Scheme
+from kvfold.storage.checkpoints.servers import scheme_for, support
 
 SAMPLES = list(map(encode, DOCUMENTS))
 
@@ -174,6 +176,58 @@ def test_compressed_tensors_loads_and_applies_the_scales(per_head, dtype, text, 
     logits(model, prompt(9), cache := hf.DynamicCache())
     codes = cache.layers[1].keys.float() / model.model.layers[1].self_attn.k_scale.detach().float()
     torch.testing.assert_close(codes, codes.to(torch.float8_e4m3fn).float(), rtol=0.008, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "scheme", "outcomes"),
+    [
+        ([], "kv_scale", ["uses", "fails", "ignores"]),
+        (["--for", "tgi"], "kv_scale", ["uses", "fails", "ignores"]),
+        (["--for", "tgi", "--scheme", "separate"], "separate", ["uses", "fails", "ignores"]),
+        (["--for", "vllm"], "compressed-tensors", ["uses", "uses", "uses"]),
+        (["--for", "sglang"], "compressed-tensors", ["uses", "uses", "uses"]),
+        (["--for", "vllm", "--per-head"], "compressed-tensors", ["fails", "uses", "ignores"]),
+    ],
+)
+def test_the_command_says_which_servers_load_its_folder(flags, scheme, outcomes, source, text, tmp_path, capsys):
+    command = "calibrate", text, "--model", source, "-o", tmp_path, "--overwrite", *flags
+    result, out = json.loads(run(capsys, *command, "--json")[1]), run(capsys, *command)[1]
+    assert result["scheme"] == scheme
+    for (server, found), outcome in zip(result["servers"].items(), outcomes, strict=True):
+        assert (found["outcome"], found["text"] in out) == (outcome, True)
+        flag = {"tgi": "fp8_e4m3fn", "vllm": "fp8", "sglang": "fp8_e4m3"}[server]
+        assert found["text"].endswith(f"with --kv-cache-dtype {flag}.") == (outcome == "uses")
+    declared = json.loads((tmp_path / "config.json").read_text()).get("quantization_config", {})
+    assert declared.get("ignore") == (["Linear"] if scheme == "compressed-tensors" else None)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "triton",
+        "vllm --scheme kv_scale",
+        "vllm --scheme separate",
+        "tgi --per-head",
+        "sglang --per-head",
+        "tgi --latent-ratio 0",
+    ],
+)
+def test_a_scheme_that_the_server_would_not_use_is_refused(flags, source, text, tmp_path, capsys):
+    code, _, err = run(capsys, "calibrate", text, "--model", source, "-o", tmp_path / "out", "--for", *flags.split())
+    assert (code, "--for" in err or "Unknown server" in err, os.listdir(tmp_path)) == (1, True, [])
+
+
+def test_the_scheme_for_a_server_depends_on_the_checkpoint():
+    def config(method, family="llama", **more):
+        return {"model_type": family, "quantization_config": method and {"quant_method": method, **more}}
+
+    assert scheme_for("vllm", None, False, config("fp8")).name == "separate"
+    weights = config("compressed-tensors", config_groups={"group_0": {"targets": ["Linear"]}}, ignore=["lm_head"])
+    assert scheme_for("vllm", None, False, weights).config(weights)["quantization_config"]["ignore"] == ["lm_head"]
+    assert support("sglang", Scheme("compressed-tensors"), config(None, "novel")).outcome == "unknown"
+    for server, refused, cause in (("vllm", config("awq"), "awq weights"), ("sglang", config(None, "qwen2"), "qwen2")):
+        with pytest.raises(kvfold.InvalidInput, match=cause):
+            scheme_for(server, None, False, refused)
 
 
 def test_calibrating_again_replaces_the_old_scales(source, text, tmp_path):

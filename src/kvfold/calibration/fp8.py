@@ -21,7 +21,8 @@ from kvfold.storage.checkpoints.export import copy_with_scales
 from kvfold.storage.checkpoints.folders import check_destination, new_folder
 from kvfold.storage.checkpoints.reading import read_config, tensor_files
 from kvfold.storage.checkpoints.scales import Scales
-from kvfold.storage.checkpoints.schemes import Scheme
+from kvfold.storage.checkpoints.schemes import COMPRESSED_TENSORS, KV_SCALE, Scheme
+from kvfold.storage.checkpoints.servers import NAMES, Support, check_server, scheme_for, support
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Calibration:
     source: str  # of the text
     samples: int
     tokens: int
+    scheme: str
+    servers: dict[str, Support]  # what each does with the folder
 
 
 def calibrate(
@@ -48,6 +51,7 @@ def calibrate(
     batch_size: int = 1,
     scheme: str = "kv_scale",
     per_head: bool = False,
+    server: str | None = None,
     dtype: str = "auto",
     device: str = "auto",
     overwrite: bool = False,
@@ -56,13 +60,16 @@ def calibrate(
 ) -> Calibration:
     """Writes a copy of a model, from a folder or the Hub, with FP8 KV scales measured on text.
 
-    The arguments are the flags of `kvfold calibrate`. `report` is told which text is used, before the long part.
+    The arguments are the flags of `kvfold calibrate`. `server` is `--for`: it chooses the scheme, unless `scheme` is
+    other than the default. `report` is told which text is used, before the long part.
     """
     if not isinstance(model_dir, str | os.PathLike) or not isinstance(output_dir, str | os.PathLike):
         raise InvalidInput("calibrate copies a checkpoint: give its folder or Hub name, and a folder to write.")
     name, target = os.fspath(model_dir), Path(os.path.expanduser(output_dir))
     files = [files] if isinstance(files, str | os.PathLike) else list(files)
-    layout = Scheme(scheme, per_head)
+    check_server(server)
+    named = None if server and scheme == KV_SCALE else scheme
+    layout = Scheme(named or COMPRESSED_TENSORS, per_head)
     for label, count in (("calib_size", calib_size), ("sample_tokens", sample_tokens), ("batch_size", batch_size)):
         whole_number(label, count, 1)
     check_destination(target, model_folder(name), overwrite, map(Path, files))
@@ -73,6 +80,8 @@ def calibrate(
     if source is None or not (weights := tensor_files(source)):
         raise InvalidInput(f"Cannot find the files of {name}. Download it to a folder, and give that.")
     config = read_config(source)
+    if server is not None:
+        layout = scheme_for(server, named, per_head, config)
     layout.check(config, weights)
     if per_head and any(map(is_latent, model.modules())):
         raise InvalidInput("This model caches one latent for all of its heads. Leave out --per-head.")
@@ -89,7 +98,8 @@ def calibrate(
     with new_folder(target, overwrite) as draft:
         copy_with_scales(source, draft, layout.tensors(scales, weights), layout.config(config))
     scales = {layer: (key.float().squeeze(), value.float().squeeze()) for layer, (key, value) in scales.items()}
-    return Calibration(target, scales, corpus.source, len(samples), tokens)
+    servers = {each: support(each, layout, config) for each in NAMES}
+    return Calibration(target, scales, corpus.source, len(samples), tokens, layout.name, servers)
 
 
 def largest_magnitudes(model: Any, samples: Sequence[list[int]], batch_size: int, progress: bool = False) -> Scales:

@@ -20,6 +20,7 @@ def register(app: typer.Typer) -> None:
 
 
 def calibrate(
+    context: typer.Context,
     files: corpus_options.Files = None,
     model: Annotated[
         str, typer.Option("--model", "--model_dir", "--model-dir", help="A name on the Hugging Face Hub, or a folder.")
@@ -27,6 +28,9 @@ def calibrate(
     output_dir: Annotated[
         str, typer.Option("--output-dir", "--output_dir", "-o", help="The model folder to write.")
     ] = "exported_model",
+    server: Annotated[
+        str | None, typer.Option("--for", help="tgi, vllm or sglang: choose the scheme that this server loads.")
+    ] = None,
     scheme: Annotated[str, typer.Option("--scheme", help="kv_scale, separate or compressed-tensors.")] = "kv_scale",
     per_head: Annotated[
         bool, typer.Option("--per-head", help="A scale for each KV head (compressed-tensors).")
@@ -58,8 +62,8 @@ def calibrate(
         from kvfold.calibration.latents import calibrate_latents
         from kvfold.documents.corpus import choose_corpus
 
-        if scheme != "kv_scale" or per_head or batch_size != 1:
-            raise InvalidInput("--scheme, --per-head and --batch-size are for FP8 scales. Leave them out for latents.")
+        if server or scheme != "kv_scale" or per_head or batch_size != 1:
+            raise InvalidInput("--for, --scheme, --per-head and --batch-size are for FP8 scales, not for latents.")
         corpus = choose_corpus(files or (), field, encoding, dataset, dataset_config, split, calib_size)
         with _unwinding_on_termination():
             fit = calibrate_latents(
@@ -68,6 +72,9 @@ def calibrate(
         summary = f"Wrote {fit.path}, with latent projections for {len(fit.ranks)} layers. Pass it to --latent."
         show((json.dumps(vars(fit)) if as_json else summary) + "\n")
         return
+    is_named = getattr(context.get_parameter_source("scheme"), "name", None) == "COMMANDLINE"
+    if server in ("vllm", "sglang") and scheme == "kv_scale" and is_named:
+        raise InvalidInput(f"--scheme kv_scale does not suit --for {server}. Leave out one of them.")
     with _unwinding_on_termination():
         result = run(
             model,
@@ -83,6 +90,7 @@ def calibrate(
             batch_size=batch_size,
             scheme=scheme,
             per_head=per_head,
+            server=server,
             dtype=dtype,
             device=device,
             overwrite=overwrite,
@@ -90,9 +98,12 @@ def calibrate(
         )
     if as_json:
         scales = {layer: {"k": key.tolist(), "v": value.tolist()} for layer, (key, value) in result.scales.items()}
-        show(json.dumps(vars(result) | {"output_dir": str(result.output_dir), "scales": scales}) + "\n")
+        servers = {name: found._asdict() for name, found in result.servers.items()}
+        plain = {"output_dir": str(result.output_dir), "scales": scales, "servers": servers}
+        show(json.dumps(vars(result) | plain) + "\n")
     else:
-        show(f"Wrote {result.output_dir}, with FP8 scales ({scheme}) for {len(result.scales)} layers.\n")
+        show(f"Wrote {result.output_dir}, with FP8 scales ({result.scheme}) for {len(result.scales)} layers.\n")
+        show("".join(f"{found.text}\n" for found in result.servers.values()))
 
 
 @contextmanager

@@ -73,9 +73,19 @@ class Scheme:
             scheme = {"num_bits": 8, "type": "float", "strategy": strategy, "symmetric": True, "dynamic": False}
             empty = {"quant_method": self.name, "config_groups": {}, "format": "dense", "quantization_status": "frozen"}
             quantization = empty | quantization | {"kv_cache_scheme": scheme}
+            if not quantization["config_groups"]:  # TGI refuses a layer that is neither in a group nor ignored
+                quantization["ignore"] = ["Linear"]
         elif quantization.pop("kv_cache_scheme", None) and not quantization.get("config_groups"):
             quantization = {}  # it described only the scales that are now replaced
         return config | ({"quantization_config": quantization} if quantization else {})
+
+
+def quantization_method(config: dict[str, Any]) -> str | None:
+    """That of the weights. It is None if the config's quantization describes only KV scales."""
+    quantization = config.get("quantization_config") or {}
+    if quantization.get("kv_cache_scheme") and not quantization.get("config_groups"):
+        return None
+    return str(quantization.get("quant_method", COMPRESSED_TENSORS)) if quantization else None
 
 
 def _usual_modules(weight_names: Iterable[str]) -> dict[int, AttentionTensor]:
