@@ -12,6 +12,7 @@ from moto.server import ThreadedMotoServer
 from storage_cases import continuation
 
 from kvfold import PrefixStore
+from kvfold.storage.prefixes import inventory, remote
 from kvfold.storage.prefixes.locations import open_location
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -66,6 +67,65 @@ def test_the_first_writer_wins(server):
     with pytest.raises(FileExistsError):
         location.create("name", [memoryview(b"second")])
     assert location.read("name") == b"first"
+
+
+@pytest.fixture
+def faults(server, monkeypatch):
+    """A list of (method, status, code), which the server answers in turn before it works again."""
+    pending, application = [], server._server.app
+
+    def answer(request, respond):
+        if not pending or request["REQUEST_METHOD"] != pending[0][0]:
+            return application(request, respond)
+        _, status, code = pending.pop(0)
+        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+        body = f"<Error><Code>{code}</Code><Message>Fault</Message></Error>".encode() if code else b""
+        respond(f"{status} Fault", [("Content-Length", str(len(body)))])
+        return [body]
+
+    monkeypatch.setattr(server._server, "app", answer)
+    monkeypatch.setattr(remote, "_PAUSES", (0.001,) * 3)
+    return pending
+
+
+@pytest.mark.parametrize(
+    "answers", [[(412, None)], [(412, "PreconditionFailed")], [(409, "ConditionalRequestConflict")] * 4, [(409, None)]]
+)
+def test_every_form_of_a_lost_race_is_recognised(server, faults, answers):
+    location = open_location(URL, server.options)
+    location.create("name", [memoryview(b"first")])
+    faults += [("PUT", *answer) for answer in answers]
+    with pytest.raises(FileExistsError):
+        location.create("name", [memoryview(b"second")])
+    assert (location.read("name"), faults) == (b"first", [])
+
+
+@pytest.mark.parametrize(
+    "answer", [(500, "InternalError"), (502, None), (503, "SlowDown"), (409, "ConditionalRequestConflict")]
+)
+def test_passing_errors_are_retried(server, faults, answer):
+    faults += [("GET", *answer)] * 2 + [("PUT", *answer)] * 2
+    assert (read(server, prompt(100)).stats().reused_tokens, faults) == (0, [])
+    faults += [("GET", *answer)] * 2
+    assert (read(server, prompt(100)).stats().reused_tokens, faults) == (99, [])
+
+
+@pytest.mark.parametrize(("answer", "requests"), [((500, "InternalError"), 4), ((403, "AccessDenied"), 1)])
+def test_lasting_errors_are_not_retried_for_long(server, faults, answer, requests):
+    faults += [("PUT", *answer)] * 10
+    with pytest.warns(UserWarning, match="cannot be written"):
+        read(server, prompt(100))
+    assert len(faults) == 10 - requests
+
+
+def test_tallies_keep_the_limit(server, monkeypatch):
+    monkeypatch.setattr(inventory, "_FILES_CHEAP_TO_LIST", 0)
+    location = open_location(URL, server.options)
+    for number in range(5):
+        location.create(f"{number:032x}-0.block", [memoryview(bytes(10))])
+        inventory.SizeLimit(location, 45).record(10, 10)
+        assert len(location.names_in("tallies")) == number % 4 + 1
+    assert len(inventory.stored_files(location)) == 4
 
 
 @pytest.mark.parametrize("kept", [0, 3000])

@@ -1,12 +1,15 @@
 """The prefix store that the command line uses."""
 
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from platformdirs import user_cache_dir
 
 from kvfold.errors import InvalidInput
 from kvfold.sizes import parse_size
+
+if TYPE_CHECKING:
+    from kvfold.storage.prefixes.memos import Memos
 
 DEFAULT_LIMIT = "5GB"
 
@@ -14,6 +17,12 @@ DEFAULT_LIMIT = "5GB"
 class StoreChoice(NamedTuple):
     location: str
     max_bytes: int | None
+
+    def memos(self) -> "Memos":
+        from kvfold.storage.prefixes.locations import open_location  # NumPy would slow --help
+        from kvfold.storage.prefixes.memos import Memos
+
+        return Memos(open_location(self.location))
 
 
 def choose_store(location: str | None, limit: str | None = None) -> StoreChoice:
@@ -23,7 +32,7 @@ def choose_store(location: str | None, limit: str | None = None) -> StoreChoice:
     if limit is None:
         limit = os.environ.get("KVFOLD_STORE_LIMIT") or (DEFAULT_LIMIT if location is None else None)
     location = user_cache_dir("kvfold", appauthor=False) if location is None else location
-    return StoreChoice(location, None if limit is None else parse_size(limit))
+    return StoreChoice(location, None if limit is None else parse_size(limit, "KVFOLD_STORE_LIMIT"))
 
 
 def store_unless_declined(location: str | None, declined: bool) -> StoreChoice | None:

@@ -75,6 +75,7 @@ class Branch:
 
     def __init__(self, location: Location, key: str, tokens: Tokens) -> None:
         self.steps: list[Step] = []
+        self.written_bytes = 0
         self._location, self._key, self._tokens = location, key, tokens
         self._damaged: set[str] = set()
         self._used_states: set[str] = set()
@@ -160,9 +161,10 @@ class Branch:
     def _create(self, name: str, contents: Contents) -> bool:
         contents.manifest["name"] = name
         try:
-            self._location.create(name, serialise(_KIND, contents))
+            self._location.create(name, pieces := serialise(_KIND, contents))
         except FileExistsError:
             return False
+        self.written_bytes += sum(piece.nbytes for piece in pieces)
         self._damaged.discard(name)
         return True
 
