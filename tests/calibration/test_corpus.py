@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 from kvfold import InvalidInput
+from kvfold.documents import records
 from kvfold.documents.corpus import calibration_corpus, evaluation_corpus, read_corpus, read_dataset
 from kvfold.documents.records import read_rows
 from kvfold.documents.samples import take_samples
@@ -37,6 +38,10 @@ def write(folder, name, content):
         ("a.csv", "Export, March\n\n" + TABLE.replace("id,text", "ID, Text ,,") + "\n,\n4,\n"),
         ("a.csv", 'text\nCafé, twice; please\n"She said ""no""\nand left"\nPlain\n'),
         ("a.csv", TABLE.replace("3,", "id,text\n3,")),
+        ("a.csv", TABLE.replace('please"', 'please" ')),
+        ("a.csv", 'text;Preis, EUR\n"Café, twice; please";1,5\n"She said ""no""\nand left";2\nPlain;3\n'),
+        ("a.jsonl", "\n".join(json.dumps({"text": text, "tags": [{"a": 1}]}, indent=2) for text in TEXTS)),
+        ("a.jsonl", "".join(json.dumps({"text": text}) for text in TEXTS)),
         ("a.jsonl", LINES.replace("\n", "\r\n\r\n") + '{"text": null}'),
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2)),
         ("a.jsonl", "\n".join(json.dumps({"messages": [{"role": "user", "content": text}]}) for text in TEXTS)),
@@ -62,6 +67,7 @@ def test_a_named_field_is_read_under_any_suffix(content, tmp_path):
         ("a.csv", "text,text\na,b\n", "twice"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "Line 3 .* 3 cells"),
         ("a.jsonl", LINES + '{"text": "cut', "Line 4 .* not valid JSON"),
+        ("a.json", '[{"text": "a"},', "not closed"),
         ("a.jsonl", LINES + '{"id": 2}', "Line 4 .* no field 'text'"),
         ("a.jsonl", '{"text": 5}', "Line 1 .* not text"),
         ("a.jsonl", '{"a":' * 100_000, "Line 1"),
@@ -78,6 +84,7 @@ def test_the_cause_is_named(name, content, message, tmp_path):
     [
         ("a.csv", 'id,text\n1,a\n\n2,"open\n3,b\n'),
         ("a.jsonl", '\n{"text": "a"}\n\n{"text": \n{"text": "b"}\n'),
+        ("a.jsonl", '\n {"text": "a"}\n\n {"text": \n {"text": "b"}\n'),
         ("a.jsonl", '\n{"text": "a"}\n\n["text"]\n{"text": "b"}\n'),
     ],
 )
@@ -85,6 +92,27 @@ def test_a_bad_row_spoils_no_other(name, content, tmp_path):
     rows = read_rows(write(tmp_path, name, content))
     assert [(row.line, row.fields.get("text")) for row in rows] == [(2, "a"), (4, None), (5, "b")]
     assert [bool(row.problem) for row in rows] == [False, True, False]
+
+
+def test_quotes_that_no_csv_writer_made_are_text(tmp_path):
+    path = write(tmp_path, "a.tsv", 'text\tid\n"Go," she said.\t1\nA 5" disk\t2\n')
+    assert read_corpus([path]).documents == ['"Go," she said.', 'A 5" disk']
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [("a.jsonl", "", '{"text": \n'), ("a.jsonl", "", '  {"text": "cut\n'), ("a.csv", "id,text\n", 'a",b,"c","d\n')],
+)
+def test_broken_rows_cost_linear_work_up_to_a_limit(name, start, row, tmp_path, monkeypatch):
+    parsed, reader, decode = [], csv.reader, records._DECODER.raw_decode
+    monkeypatch.setattr(csv, "reader", lambda lines, **x: reader((parsed.append(len(y)) or y for y in lines), **x))
+    monkeypatch.setattr(records._DECODER, "raw_decode", lambda text, at: parsed.append(len(text)) or decode(text, at))
+    path = write(tmp_path, name, start + row * 2000)
+    assert sum(bool(row.problem) for row in read_rows(path)) == 2000
+    assert 0 < sum(parsed) < 4 * path.stat().st_size
+    monkeypatch.setattr(records, "MAX_BROKEN_ROWS", 10)
+    with pytest.raises(InvalidInput, match="more than 10 rows"):
+        read_rows(path)
 
 
 @given(

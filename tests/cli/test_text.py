@@ -53,3 +53,20 @@ def test_missing_files_folders_and_the_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_BYTES", 10)
     with pytest.raises(kvfold.InvalidInput, match="limit"):
         read(tmp_path, b"x" * 11)
+
+
+@pytest.mark.parametrize("content", ["\x1b[31mred\x1b[0m\n" * 9, "BMI,ID3\n", "a\bab\bb\f"])
+def test_utf8_is_never_taken_for_binary(tmp_path, content):
+    assert read(tmp_path, content.encode()) == content
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("Zażółć gęślą jaźń, powiedział właściciel małego sklepu.".encode("cp1250"), "looks like Windows-1250"),
+        (("The café’s “menu” is short. " * 9).encode() + b"caf\xe9", "damaged, or mixes"),  # noqa: RUF001
+    ],
+)
+def test_text_that_windows_1252_would_garble_is_refused(tmp_path, data, message):
+    with pytest.raises(kvfold.InvalidInput, match=message):
+        read(tmp_path, data)

@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ from kvfold.errors import InvalidInput
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
+MAX_BROKEN_ROWS = 100_000
 
-_SEPARATORS = ",;\t|"
+# A header that has several is split by the first: a name is likelier to contain a comma than a tab.
+_SEPARATORS = "\t;|,"
 _ONE_COLUMN = "\0"  # read_text lets none through
-_ROWS_TO_INSPECT = 50
+_LINES_TO_FIND_A_HEADER = 100
 
 _DECODER = json.JSONDecoder()
-_NEW_RECORD = re.compile(r"\n(?=[^\s}\]])")
-_INDENTED_RECORD = re.compile(r"\n(?=[ \t]*\{)")
+# One line; or, if it opens an object whose keys follow, all the lines up to the next object that is no deeper.
+_RECORD = re.compile(r'^(?=([ \t]*+)\S)(?:\1\{.*+(?<!\})\n(?=[ \t]*+["}])(?:.*+\n(?!\1?\{))*+)?.*', re.MULTILINE)
 _VALUE = re.compile(r"[^\s,\ufeff]")
 
 
@@ -42,7 +45,12 @@ def read_rows(path: Path | str, encoding: str | None = None, expected: Collectio
     if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):  # copied from Markdown
         text = fenced[1]
     is_json = suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and re.match(r"\s*(\[\s*)?\{", text))
-    rows = list(_json_rows(text, name) if is_json else _table_rows(text, name, expected))
+    rows, broken = [], 0
+    for row in _json_rows(text, name) if is_json else _table_rows(text, name, expected):
+        rows.append(row)
+        if (broken := broken + bool(row.problem)) > MAX_BROKEN_ROWS:
+            first = next(row.problem for row in rows if row.problem)
+            raise InvalidInput(f"{name} has more than {MAX_BROKEN_ROWS:,} rows that cannot be read. {first}")
     if not rows:
         raise InvalidInput(f"{name} has no rows. A table needs a header, and at least one row below it.")
     return rows
@@ -57,25 +65,30 @@ def find_field(names: Iterable[str], wanted: Iterable[str]) -> str | None:
     )
 
 
+@lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
 def _json_rows(text: str, name: str) -> Iterator[Row]:
-    """Objects one after another or in one array, each on one line or on several."""
-    array = re.match(r"(\s*)\[(?=\s*[{\]])", text)
-    # A piece at a time, because each of the decoder's errors takes time in proportion to its input.
-    pieces = [array[1] + text[array.end() :].rstrip().removesuffix("]")] if array else _NEW_RECORD.split(text)
-    line = 1
-    for piece in pieces:
-        for row in _json_values(piece, line, name):
-            if array and row.problem:  # an array is one value, and where its next item starts is unknown
+    """Objects in one array, or one after another."""
+    if array := re.match(r"(\s*)\[(?=\s*[{\]])", text):
+        if not text.rstrip().endswith("]"):
+            raise InvalidInput(f"{name} is not valid JSON: its array is not closed. It may have been cut short.")
+        for row in _json_values(array[1] + text.rstrip()[array.end() : -1], 1, name):
+            if row.problem:  # an array is one value, and where its next item starts is unknown
                 raise InvalidInput(row.problem)
             yield row
-        line += piece.count("\n") + 1
+        return
+    # A record at a time, because each of the decoder's errors takes time in proportion to its input.
+    line, counted = 1, 0
+    for record in _RECORD.finditer(text):
+        line, counted = line + text.count("\n", counted, record.start()), record.start()
+        yield from _json_values(record[0], line, name)
 
 
 def _json_values(text: str, line: int, name: str) -> Iterator[Row]:
+    """Up to the first that is broken."""
     position = counted = 0
     while start := _VALUE.search(text, position):
         line, counted = line + text.count("\n", counted, start.start()), start.start()
@@ -83,9 +96,7 @@ def _json_values(text: str, line: int, name: str) -> Iterator[Row]:
             value, position = _DECODER.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
             yield Row(line, problem=f"Line {line} of {name} is not valid JSON ({getattr(error, 'msg', error)}).")
-            following = _INDENTED_RECORD.search(text, counted)
-            position = following.end() if following else len(text)
-            continue
+            return
         if isinstance(value, dict):
             yield Row(line, value)
         else:
@@ -94,62 +105,57 @@ def _json_values(text: str, line: int, name: str) -> Iterator[Row]:
 
 def _table_rows(text: str, name: str, expected: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    lines = [f"{line}\n" for line in text.split("\n")]
-    separators = _SEPARATORS + _ONE_COLUMN
-    if declared := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\n', lines[0], re.IGNORECASE):  # Excel's hint
-        separators, lines[0] = declared[1], "\n"
-    separator, header_line, header = _find_header(lines, separators, expected)
-    columns = [cell.strip() for cell in header]
+    lines = text.split("\n")
+    start, separator = _find_header(lines, expected)
+    rows = _split(lines, separator, start)
+    header_line, header = next(rows, (0, None))
+    columns = [cell.strip() for cell in header or []]
     if repeated := [column for column, count in Counter(columns).items() if column and count > 1]:
         raise InvalidInput(f"Line {header_line} of {name} names the column {repeated[0]!r} twice. Rename one.")
-    for line, cells in _split(lines, separator, header_line):
+    for line, cells in rows:
         if cells is None:
             yield Row(line, problem=f"Line {line} of {name} opens a quote that is not closed.")
         elif any(cell.strip() for cell in cells[len(columns) :]):
             problem = f"Line {line} of {name} has {len(cells)} cells, and the header has {len(columns)}."
             yield Row(line, problem=f"{problem} Put quotes around text that contains {separator!r}.")
         elif cells != header:  # joined files repeat it
-            cells += [""] * (len(columns) - len(cells))
-            yield Row(line, {column: cell for column, cell in zip(columns, cells, strict=False) if column})
+            yield Row(line, {column: cell for column, cell in zip_longest(columns, cells, fillvalue="") if column})
 
 
-def _find_header(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, int, list[str]]:
-    """The separator, line and cells of the likeliest header: a row of names as wide as the rows below it."""
-    candidates = []
-    for separator in separators:
-        rows = [(line, cells) for line, cells in islice(_split(lines, separator), _ROWS_TO_INSPECT) if cells]
-        for index, (line, cells) in enumerate(rows):
-            names = sum(bool(cell.strip()) for cell in cells)
-            if names == 1 and len(cells) == 1 and separator != separators[-1]:
-                continue  # this separator does not occur in it
-            fits = [len(below) == len(cells) for _, below in rows[index + 1 :]]
-            is_table = names > 1 and 2 * sum(fits) > len(fits)
-            rank = find_field(cells, expected) is not None, is_table, -line, names
-            candidates.append((rank, separator, line, cells))
-    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (separators[0], 0, [])
+def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]:
+    """The first line that has an expected name, or else the first that is not blank; and its separator."""
+    filled = ((index, line[: 1 << 16]) for index, line in enumerate(lines) if line.strip(" " + _SEPARATORS))
+    candidates = [(index, line, _separator(line)) for index, line in islice(filled, _LINES_TO_FIND_A_HEADER)]
+    for index, line, separator in candidates:
+        if find_field(next(csv.reader([line], delimiter=separator, skipinitialspace=True)), expected):
+            return index, separator
+    return (candidates[0][0], candidates[0][2]) if candidates else (len(lines), _ONE_COLUMN)
 
 
-def _split(lines: list[str], separator: str, start: int = 0) -> Iterator[tuple[int, list[str] | None]]:
-    """The line and cells of each row that is not blank. The cells are None if its quotes are broken."""
-    while start < len(lines):
-        first, rest = start, map(lines.__getitem__, range(start, len(lines)))
-        reader = csv.reader(rest, delimiter=separator, skipinitialspace=separator != " ", strict=True)
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield start + 1, cells
-                start = first + reader.line_num
-        except csv.Error:
-            yield start + 1, _loose_cells(lines[start], separator)
-            start += 1
-
-
-def _loose_cells(line: str, separator: str) -> list[str] | None:
-    """A row that no CSV writer made: its quotes are part of the text, or spaces follow them."""
-    if line.count('"') % 2:
-        return None
-    tidied = re.sub(f'" +(?={re.escape(separator)}|$)', '"', line)
+def _separator(header: str) -> str:
+    """From the header alone. Prose in the rows below misleads every sniffer."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
     try:
-        return next(csv.reader([tidied], delimiter=separator, skipinitialspace=separator != " ", strict=True))
+        return sniffer.sniff(re.sub(r""""[^"]*"|["']""", "x", header), _SEPARATORS).delimiter
     except csv.Error:
-        return line.rstrip("\n").split(separator)
+        return _ONE_COLUMN
+
+
+def _split(lines: list[str], separator: str, start: int) -> Iterator[tuple[int, list[str] | None]]:
+    """The line and cells of each row that is not blank. The cells are None if it leaves a quote open."""
+    options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+    searched = 0  # a row before this line gets one line only, or each would search to the same place again
+    while start < len(lines):
+        rest = (lines[index] + "\n" for index in range(start, start + 1 if start < searched else len(lines)))
+        reader, line = csv.reader(rest, strict=True, **options), lines[start]
+        try:
+            cells, length = next(reader), reader.line_num
+        except csv.Error:
+            searched, length, cells = max(searched, start + reader.line_num - 1), 1, None
+            if line.count('"') % 2 == 0:  # typed by hand: spaces follow its quotes, or they are part of the text
+                is_padded = re.search(f'" +({re.escape(separator)}|$)', line)
+                cells = next(csv.reader([line], quoting=csv.QUOTE_MINIMAL if is_padded else csv.QUOTE_NONE, **options))
+        if cells is None or any(cell.strip() for cell in cells):
+            yield start + 1, cells
+        start += length
