@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kvfold.documents.conversion import Memory
 from kvfold.documents.prompts import Prompts, shared_length
 from kvfold.errors import InvalidInput
 from kvfold.hf.answers import Answer, stream_answer
@@ -15,9 +16,9 @@ from kvfold.hf.prefix_store import PrefixStore
 
 
 class Reader:
-    def __init__(self, model: Any, tokenizer: Any, document: str) -> None:
+    def __init__(self, model: Any, tokenizer: Any, document: str, memory: Memory | None = None) -> None:
         self.model, self.tokenizer, self.config = model, tokenizer, text_config(model)
-        self.prompts = Prompts(tokenizer, document, context_length(self.config))
+        self.prompts = Prompts(tokenizer, document, context_length(self.config), memory)
         self.prefix = self.prompts.prefix()
         check_context(self.config, len(self.prefix))
 

@@ -2,11 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from datetime import datetime
 
 import pytest
 import torch
 import transformers as hf
 from models import save_chat_model
+
+from kvfold.documents import prompts
 
 TEXT = "The harbour opens at six. Boats leave every hour. " * 5
 
@@ -41,7 +44,7 @@ def test_each_question_gets_the_stock_models_answer(cli, chat_model, document):
 def test_a_chat_remembers_its_turns(cli, tmp_path, document, family):
     folder = save_chat_model(tmp_path / "model", family)
     options = "--model", folder, "--format", "exact", "--max-new-tokens", 8, "--json"
-    code, out, _ = cli("ask", document, *options, stdin="When?\n\nAnd then?\n")
+    code, out, _ = cli("ask", document, *options, stdin="When?\n\n/help\nAnd then?\n/exit\nUnasked\n")
     first, second = map(json.loads, out.splitlines())
     assert code == 0
     assert second["answer"] == stock_answer(folder, ["When?", first["answer"], "And then?"])
@@ -123,3 +126,40 @@ def test_the_default_store_is_bounded_and_in_the_cache_folder(cli, chat_model, d
     _, _, err = cli("ask", document, "--model", chat_model, "--max-new-tokens", 1, "-q", "When?")
     assert f"{tmp_path / 'cache/kvfold'}, up to 5.0 GB" in err
     assert list((tmp_path / "cache/kvfold").rglob("*.block"))
+
+
+def reused_tokens(cli, model, *files):
+    code, out, _ = cli("ask", *files, "--model", model, "--max-new-tokens", 1, "--json", "-q", "When?")
+    assert code == 0
+    return json.loads(out)["cache"]["reused_tokens"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_adding_a_file_reuses_what_was_read(cli, tmp_path, document, family):
+    model, folder = save_chat_model(tmp_path / "model", family), tmp_path / "papers"
+    folder.mkdir()
+    assert reused_tokens(cli, model, document) == 0
+    for count, name in enumerate(("m.txt", "a.txt", "z.txt"), 1):
+        (folder / name).write_text(name + TEXT)
+        assert reused_tokens(cli, model, document, folder) > count * len(TEXT)
+
+
+def test_another_day_reuses_what_was_read(cli, tmp_path, document, monkeypatch):
+    model, template = save_chat_model(tmp_path / "model"), tmp_path / "model/chat_template.jinja"
+    template.write_text("Today is {{ strftime_now('%d %b %Y') }}. " + template.read_text())
+    assert reused_tokens(cli, model, document) == 0
+    monkeypatch.setattr(prompts, "_now", lambda: datetime(2099, 1, 1))
+    assert reused_tokens(cli, model, document) > len(TEXT)
+
+
+def test_a_text_beyond_the_context_is_refused_before_the_weights_load(cli, tmp_path):
+    model = save_chat_model(tmp_path / "model", max_position_embeddings=2048)
+    (tmp_path / "model/model.safetensors").unlink()
+    for name, length in (("small.txt", 1000), ("large.txt", 2996)):
+        (tmp_path / name).write_text("x" * length)
+    code, _, err = cli("ask", tmp_path / "small.txt", tmp_path / "large.txt", "--model", model, "-q", "Why?")
+    assert code == 1
+    assert "large.txt 2,996 (75%); small.txt 1,000 (25%); the question 4 (0%)" in err
+    (tmp_path / "jobs.csv").write_text("file,question\nlarge.txt,Why?\n")
+    code, _, err = cli("batch", tmp_path / "jobs.csv", "--model", model, "-o", tmp_path / "out")
+    assert (code, "large.txt 2,996 (100%)" in err) == (0, True)

@@ -6,7 +6,7 @@ import typer
 
 Files = Annotated[
     list[str] | None,
-    typer.Argument(metavar="FILE", help="Plain text, JSON Lines or CSV. With none, a built-in text is used."),
+    typer.Argument(metavar="FILE", help="Documents, JSON Lines or CSV. With none, a built-in text is used."),
 ]
 Field = Annotated[
     str | None,

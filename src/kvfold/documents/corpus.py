@@ -9,7 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvfold.documents.files import display_name, read_text
+from kvfold.documents.conversion import read_document
+from kvfold.documents.files import display_name
 from kvfold.documents.records import JSON_SUFFIXES, TABLE_SUFFIXES, find_field, read_rows
 from kvfold.errors import InvalidInput, KVFoldError
 
@@ -53,7 +54,7 @@ def read_corpus(files: Sequence[File], field: str | None = None, encoding: str |
     if field is not None and not any(has_rows):  # rows under another suffix, or from a pipe
         has_rows = [True] * len(paths)
     parts = [
-        _read_rows(path, field, encoding) if rows else Corpus(display_name(path), [read_text(path, encoding).strip()])
+        _read_rows(path, field, encoding) if rows else Corpus(display_name(path), [read_document(path, encoding)])
         for path, rows in zip(paths, has_rows, strict=True)
     ]
     sources = [part.source for part in parts]

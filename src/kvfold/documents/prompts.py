@@ -1,46 +1,98 @@
 """Puts a document and questions about it into a model's chat format."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
+from kvfold.documents.conversion import Memory
+from kvfold.documents.sources import Source, join_sources
+from kvfold.documents.tokens import TooLong, check_length, encode_chat, encode_text, estimate_tokens, opening_tokens
 from kvfold.errors import InvalidInput
 
-# Above what any tokenizer averages on real text.
-_CHARACTERS_PER_TOKEN = 16
+_SHARES_TO_NAME = 8
+# Texts that begin alike get one date, so that a text keeps its date when a file is added to it.
+_CHARACTERS_THAT_NAME_A_TEXT = 64
 
 
 class Prompts:
-    """The document comes first, so that every conversation about it shares one prefix."""
+    """The document comes first, so that every conversation about it shares one prefix.
 
-    def __init__(self, tokenizer: Any, document: str, context: int | None) -> None:
-        self._tokenizer, self._document = tokenizer, document.strip()
-        # Tokenising a huge text takes long, and its start is enough to refuse it.
-        start = self._document[: _CHARACTERS_PER_TOKEN * context] if context else self._document
-        if context and len(start) < len(self._document) and len(self._encode(start)) > context:
-            raise InvalidInput(
-                f"The text is far longer than the model's context of {context:,} tokens. "
-                "Shorten it, or use a model with a longer context."
-            )
+    Some templates print the date before it. With a `memory`, they print the date on which the document was first read,
+    and today's date comes with the first question.
+    """
+
+    def __init__(self, tokenizer: Any, document: str, context: int | None, memory: Memory | None = None) -> None:
+        self._tokenizer, self._document, self._context = tokenizer, document.strip(), context
+        self._dated, self._today = _now(), ""
+        if memory and self._document and self._prints_the_date():
+            key = "dated", str(tokenizer.chat_template), self._document[:_CHARACTERS_THAT_NAME_A_TEXT]
+            if not (earlier := memory.get(*key)):
+                memory.put(earlier := self._dated.isoformat(), *key)
+            today, self._dated = self._dated.date(), datetime.fromisoformat(earlier)
+            self._today = "" if today == self._dated.date() else f"Today's date is now {today}.\n\n"
 
     def prefix(self) -> list[int]:
         """The tokens that come before any question."""
-        one, other = self.conversation(["What?"]), self.conversation(["1 + 1"])
+        one, other = self._encode(["What?"]), self._encode(["1 + 1"])
         return one[: shared_length(one, other)]
 
     def conversation(self, turns: Sequence[str]) -> list[int]:
         """`turns` alternate between questions and answers, and end with a question."""
+        return self._encode([self._today + turns[0], *turns[1:]])
+
+    def _encode(self, turns: Sequence[str]) -> list[int]:
         if not self._tokenizer.chat_template:
             labels = "Question: {}\nAnswer:", " {}\n\n"
             dialogue = "".join(labels[index % 2].format(turn) for index, turn in enumerate(turns))
-            return self._encode(f"{self._document}\n\n{dialogue}".lstrip(), special_tokens=True)
+            check_length(self._tokenizer, text := f"{self._document}\n\n{dialogue}".lstrip(), self._context)
+            return opening_tokens(self._tokenizer) + encode_text(self._tokenizer, text)
         turns = [f"{self._document}\n\n{turns[0]}".lstrip(), *turns[1:]]
         messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
-        return self._encode(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        return encode_chat(self._tokenizer, messages, context=self._context, date=self._dated)
 
-    def _encode(self, text: str, special_tokens: bool = False) -> list[int]:
-        # Arguments and terminals pass bytes that are not UTF-8 as lone surrogates.
-        text = text.encode("utf-8", "replace").decode()
-        return list(self._tokenizer(text, add_special_tokens=special_tokens, verbose=False).input_ids)
+    def _prints_the_date(self) -> bool:
+        if "strftime_now" not in str(self._tokenizer.chat_template):
+            return False
+        chat, days = [{"role": "user", "content": "a"}], (datetime(2001, 1, 1), datetime(2002, 2, 2))
+        one, other = (encode_chat(self._tokenizer, chat, date=day) for day in days)
+        return one != other
+
+
+def check_fit(
+    tokenizer: Any,
+    sources: Sequence[Source],
+    questions: Sequence[str],
+    context: int | None,
+    memory: Memory | None = None,
+) -> None:
+    """Refuses a text or a question that is beyond the context, and says what takes the room. It needs no weights."""
+    if context is None:
+        return
+    prompts = Prompts(tokenizer, join_sources(sources), context, memory)
+    for question in questions or ["?"]:
+        try:
+            if (length := len(prompts.conversation([question]))) <= context:
+                continue
+            problem = f"The prompt has {length:,} tokens, and the model's context is {context:,}."
+        except TooLong:
+            problem = f"The prompt is far longer than the model's context of {context:,} tokens."
+        shares = _shares(tokenizer, [*sources, Source("the question", question)] if questions else sources)
+        advice = "Shorten it or leave files out" if len(sources) > 1 else "Shorten it"
+        raise InvalidInput(f"{problem} {shares} {advice}, or choose a --model with a longer context.")
+
+
+def _shares(tokenizer: Any, sources: Sequence[Source]) -> str:
+    longest = sorted(sources, key=lambda source: -len(source.text))
+    named, rest = longest[:_SHARES_TO_NAME], longest[_SHARES_TO_NAME:]
+    counts = sorted(((estimate_tokens(tokenizer, x.text), x.name) for x in named), reverse=True)
+    if rest:
+        counts.append((estimate_tokens(tokenizer, "\n\n".join(x.text for x in rest)), f"{len(rest):,} more"))
+    total = max(sum(count for count, _ in counts), 1)
+    return "Tokens, roughly: " + "; ".join(f"{name} {count:,} ({count / total:.0%})" for count, name in counts) + "."
+
+
+def _now() -> datetime:
+    return datetime.now().astimezone()
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:

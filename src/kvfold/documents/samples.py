@@ -7,16 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kvfold.documents.tokens import encode_text, opening_tokens
 from kvfold.errors import InvalidInput
 
 Item = TypeVar("Item")
 
 # More than ordinary text averages, so a piece of this many characters for each token fills a sample.
 CHARACTERS_PER_TOKEN = 8
-
-
-def encode(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
@@ -27,13 +24,13 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
 
 def take_samples(tokenizer: Any, documents: Sequence[str], count: int, length: int) -> list[list[int]]:
     """At most `count` samples of at most `length` tokens, from all over the text. None spans two documents."""
-    opening = _opening_tokens(tokenizer)
+    opening = opening_tokens(tokenizer)  # the first token's key is unlike all others
     room, size = max(length - len(opening), 1), CHARACTERS_PER_TOKEN * length
     pieces = [(document, start) for document in documents for start in range(0, len(document), size)]
     if len(pieces) > count:  # only what is used is tokenised
-        windows = [encode(tokenizer, text[start : start + size])[:room] for text, start in spread(pieces, count)]
+        windows = [encode_text(tokenizer, text[start : start + size])[:room] for text, start in spread(pieces, count)]
     else:
-        encoded = (encode(tokenizer, document) for document in documents)
+        encoded = (encode_text(tokenizer, document) for document in documents)
         windows = [ids[start : start + room] for ids in encoded for start in range(0, len(ids), room)]
     samples = [opening + window for window in spread(windows, count) if window]
     if not samples:
@@ -60,9 +57,3 @@ def right_padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
     lengths = torch.tensor([len(row) for row in rows])
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     return ids, torch.arange(ids.shape[1]) < lengths[:, None]
-
-
-def _opening_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text, such as BOS. The first token's key is unlike all others."""
-    marked, plain = list(tokenizer("a").input_ids), encode(tokenizer, "a")
-    return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvfold.documents.prompts import Prompts, shared_length
-from kvfold.documents.samples import CHARACTERS_PER_TOKEN, encode
+from kvfold.documents.samples import CHARACTERS_PER_TOKEN
+from kvfold.documents.tokens import encode_text
 from kvfold.errors import InvalidInput
 
 DEFAULT_PROMPT_TOKENS = 1024
@@ -34,7 +35,7 @@ def make_trials(
     keys = random.Random(0).sample(range(10_000, 100_000), count)
     opening, closing = _chat_frame(tokenizer)
     cue, answers = _replies(tokenizer, keys)
-    needles = [encode(tokenizer, _NEEDLE.format(key)) for key in keys]
+    needles = [encode_text(tokenizer, _NEEDLE.format(key)) for key in keys]
 
     length = prompt_tokens or DEFAULT_PROMPT_TOKENS
     least = len(opening) + max(map(len, needles)) + _LEAST_TEXT
@@ -77,7 +78,7 @@ def _chat_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
 def _replies(tokenizer: Any, keys: Sequence[int]) -> tuple[list[int], list[list[int]]]:
     """The start that all replies share, and the rest of each. Some tokenizers join its last space to the digits."""
     start = _REPLY if tokenizer.chat_template else f" {_REPLY}"
-    cue, replies = encode(tokenizer, start), [encode(tokenizer, f"{start}{key}") for key in keys]
+    cue, replies = encode_text(tokenizer, start), [encode_text(tokenizer, f"{start}{key}") for key in keys]
     shared = min(min(shared_length(cue, reply), len(reply) - 1) for reply in replies)
     return cue[:shared], [reply[shared:] for reply in replies]
 
@@ -87,10 +88,10 @@ def _passages(tokenizer: Any, text: str, count: int, tokens: int) -> list[list[i
     size = CHARACTERS_PER_TOKEN * tokens
     while len(text) > count * size:  # only what is used is tokenised
         starts = (index * len(text) // count for index in range(count))
-        passages = [encode(tokenizer, text[start : start + size])[:tokens] for start in starts]
+        passages = [encode_text(tokenizer, text[start : start + size])[:tokens] for start in starts]
         if min(map(len, passages)) == tokens:
             return passages
         size *= 2
-    ids = encode(tokenizer, text)
+    ids = encode_text(tokenizer, text)
     step = max(len(ids) - tokens, 0) // max(count - 1, 1)
     return [ids[index * step : index * step + tokens] for index in range(count)]

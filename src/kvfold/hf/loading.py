@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from kvfold.checks import resolve_device
 from kvfold.errors import InvalidInput
 from kvfold.hf.attach import attach
+from kvfold.hf.model import context_length
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -23,6 +24,11 @@ def load_tokenizer(name: str) -> Any:
     if not tokenizer("a b", add_special_tokens=False).input_ids:
         raise InvalidInput(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def load_context_length(name: str) -> int | None:
+    """From the config alone, so that a text can be refused before the weights load."""
+    return context_length(_from_pretrained(AutoConfig, name).get_text_config(decoder=True))
 
 
 def load_model(name: str, dtype: str = "auto", device: str = "auto") -> Any:

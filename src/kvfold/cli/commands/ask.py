@@ -1,18 +1,17 @@
-"""`kvfold ask`: questions, or a chat, about text files."""
+"""`kvfold ask`: questions, or a chat, about documents."""
 
 import json
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvfold.cli import options
+from kvfold.cli.chat import Keyboard
 from kvfold.cli.output import note, show
-from kvfold.documents.files import STANDARD_INPUT, read_text
+from kvfold.documents.files import STANDARD_INPUT
 from kvfold.errors import InvalidInput, KVFoldError
 from kvfold.sizes import readable_bytes
 from kvfold.storage.prefixes.choice import store_unless_declined
@@ -27,7 +26,10 @@ def register(app: typer.Typer) -> None:
 
 def ask(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE...", help="Text files; - or a pipe is standard input.")
+        list[str] | None,
+        typer.Argument(
+            metavar="FILE...", help="Text, PDF, Word or HTML files, or folders; - or a pipe is standard input."
+        ),
     ] = None,
     questions: Annotated[
         list[str] | None, typer.Option("--question", "-q", help="Repeat it for more. With none, chat.")
@@ -53,24 +55,29 @@ def ask(
     if any(not question.strip() for question in questions or []):
         raise InvalidInput("A question is empty. Give some text after -q.")
     choice = store_unless_declined(store, no_store)
-    document = _read_document(files, encoding)
-    keyboard = None if questions else _keyboard(stdin_is_taken=STANDARD_INPUT in files)
+
+    from kvfold.documents.prompts import check_fit
+    from kvfold.documents.sources import join_sources, read_sources
+
+    memos = choice.memos() if choice and files else None
+    sources = read_sources(files, encoding, note, memos)
+    document = join_sources(sources)
+    keyboard = None if questions else Keyboard(stdin_is_taken=STANDARD_INPUT in files, keeps_history=not no_store)
 
     from kvfold.setting import Setting
 
     setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
 
     from kvfold.hf.cache import Cache
-    from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
+    from kvfold.hf.loading import load_context_length, load_model, load_tokenizer, quieten_transformers
     from kvfold.hf.prefix_store import PrefixStore
     from kvfold.reader import Conversation, Reader
 
     prefixes = PrefixStore(*choice) if choice and document else None
     quieten_transformers()
     tokenizer = load_tokenizer(model)
-    reader = Reader(load_model(model, dtype, device), tokenizer, document)
-    for question in questions or []:
-        reader.room_after(reader.prompts.conversation([question]))
+    check_fit(tokenizer, sources, questions or [], load_context_length(model), memos)
+    reader = Reader(load_model(model, dtype, device), tokenizer, document, memos)
 
     began, cache_options = time.perf_counter(), setting.cache_options(tokenizer)
     cache = Cache(reader.model, **cache_options)
@@ -90,46 +97,14 @@ def ask(
         _answer(Conversation(reader, cache), question, max_new_tokens, as_json)
 
 
-def _read_document(files: list[str], encoding: str | None) -> str:
-    texts = [read_text(file, encoding).strip() for file in files]
-    if len(texts) > 1:
-        texts = [f"File: {Path(file).name}\n\n{text}" for file, text in zip(files, texts, strict=True)]
-    return "\n\n".join(texts)
-
-
-def _keyboard(stdin_is_taken: bool) -> TextIO:
-    if not stdin_is_taken and sys.stdin:
-        return sys.stdin
-    try:
-        return open("/dev/tty", errors="replace")
-    except OSError as error:
-        raise InvalidInput("There is no terminal to chat on. Ask with -q, or give the text as a file.") from error
-
-
-def _chat(conversation: "Conversation", keyboard: TextIO, max_new_tokens: int, as_json: bool) -> None:
-    for question in _typed_lines(keyboard):
+def _chat(conversation: "Conversation", keyboard: Keyboard, max_new_tokens: int, as_json: bool) -> None:
+    for question in keyboard.questions():
         try:
             _answer(conversation, question, max_new_tokens, as_json)
         except (KVFoldError, KeyboardInterrupt) as error:
-            if not keyboard.isatty():
+            if not keyboard.is_terminal:
                 raise
             note(f"error: {error}" if isinstance(error, KVFoldError) else "\nStopped; that turn is forgotten.")
-
-
-def _typed_lines(keyboard: TextIO) -> Iterator[str]:
-    if keyboard.isatty():
-        note("Ask a question. Ctrl-C stops an answer, and Ctrl-D leaves.")
-    while True:
-        if keyboard.isatty():
-            note("\n> ", end="")
-        try:
-            line = keyboard.readline()
-        except UnicodeError as error:
-            raise InvalidInput(f"A question is not valid {keyboard.encoding}. Send it as UTF-8 text.") from error
-        if not line:
-            return
-        if line.strip():
-            yield line.strip()
 
 
 def _answer(conversation: "Conversation", question: str, max_new_tokens: int, as_json: bool) -> None:

@@ -1,0 +1,115 @@
+"""Reads one file of any kind: plain text as it is, and PDF, Word and HTML through the converter."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from kvfold.documents.files import MAX_BYTES, NoText, check_size, display_name, read_bytes, text_of
+from kvfold.errors import InvalidInput
+
+MAX_SECONDS = 180
+MAX_MEMORY = 2 << 30
+
+_KINDS = {".pdf": "pdf", ".docx": "docx", ".html": "html", ".htm": "html", ".xhtml": "html"}
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # what Word wraps an encrypted document in, and the format of .doc
+_INSTALL = 'the documents extra: pip install ".[documents]" in a clone'
+
+
+class Memory(Protocol):
+    """Keeps small JSON values between runs. It may lose any of them."""
+
+    def get(self, *key: str) -> Any: ...
+
+    def put(self, value: Any, *key: str) -> None: ...
+
+
+def is_html(path: Path | str) -> bool:
+    return _KINDS.get(Path(path).suffix.lower()) == "html"
+
+
+def read_document(path: Path | str, encoding: str | None = None, memory: Memory | None = None) -> str:
+    """The text, stripped and never empty. With a `memory`, a file is converted only once."""
+    name, data = display_name(path), read_bytes(path)
+    kind = "pdf" if data.startswith(b"%PDF-") else _KINDS.get(Path(path).suffix.lower())
+    if data.startswith(_COMPOUND_FILE) and (kind == "docx" or Path(path).suffix.lower() == ".doc"):
+        raise InvalidInput(f"{name} is encrypted, or in Word's old format. Save it as .docx with no password.")
+    if kind is None or not data:
+        return text_of(data, name, encoding).strip()
+    check_size(data, name)
+    if kind == "html":
+        data = text_of(data, name, encoding or _declared_encoding(data)).encode()
+    if not find_spec("markitdown"):
+        if kind != "html":
+            raise InvalidInput(f"{name} is a PDF or Word file. Reading it needs {_INSTALL}.")
+        warnings.warn(f"{name} is read with its tags. Removing them needs {_INSTALL}.", stacklevel=1)
+        return data.decode().strip()
+    key = "converted", kind, hashlib.sha256(data).hexdigest()
+    if not (result := memory and memory.get(*key)):
+        result = _convert(kind, data, name)
+        if memory:
+            memory.put(result, *key)
+    if pages := result["textless_pages"]:
+        listed = ", ".join(map(str, pages[:10])) + ", ..." * (len(pages) > 10)
+        warnings.warn(f"{name} has scanned or blank pages, from which nothing is read: {listed}.", stacklevel=1)
+    return str(result["text"])
+
+
+def _declared_encoding(html: bytes) -> str | None:
+    """That of its meta tag, unless it is UTF-8: editors change a file's encoding and leave the tag."""
+    with suppress(UnicodeError):
+        html.decode()
+        return None
+    found = re.search(rb"<meta[^>]+charset=[\"']?(?!utf|iso-8859-1\b)([\w-]+)", html[:1024], re.IGNORECASE)
+    return found[1].decode() if found else None
+
+
+def _convert(kind: str, data: bytes, name: str) -> dict[str, Any]:
+    program = [sys.executable, "-P", str(Path(__file__).with_name("converter.py"))]
+    try:
+        done = subprocess.run(
+            [*program, kind, str(MAX_MEMORY), str(math.ceil(MAX_SECONDS) + 5)],
+            input=data,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=MAX_SECONDS,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each thread's buffer would count against the limit
+        )
+    except subprocess.TimeoutExpired as error:
+        raise InvalidInput(
+            f"Converting {name} takes more than {MAX_SECONDS} s. Split it, or save it as text."
+        ) from error
+    result: dict[str, Any] = {"error": "MemoryError"} if done.returncode else json.loads(done.stdout)
+    if "error" in result:
+        raise InvalidInput(
+            _explain(name, result["error"], " ".join(result.get("message", "").split())[:200].rstrip("."))
+        )
+    text = re.sub(r"\r\n?|\f", "\n", result["text"]).encode("utf-8", "replace").decode().strip()
+    if not re.sub(r"!\[[^\]\[]*\]\([^()]*\)", "", text).strip():
+        kind_of_error = NoText if kind == "html" else InvalidInput
+        raise kind_of_error(f"{name} has no text: it is scanned, or blank. For a scan, run it through OCR first.")
+    if len(text) > MAX_BYTES:
+        raise InvalidInput(f"{name} holds more than {MAX_BYTES >> 20} MiB of text, the limit for one file. Split it.")
+    return result | {"text": text}
+
+
+def _explain(name: str, error: str, message: str) -> str:
+    if "password" in (error + message).lower():
+        return f"{name} is encrypted. Save a copy with no password."
+    if error in ("ModuleNotFoundError", "ImportError", "MissingDependencyException"):
+        return f"The converter cannot start ({message}). Reading {name} needs {_INSTALL}."
+    if error == "MemoryError":
+        return (
+            f"Converting {name} needs more than {MAX_MEMORY >> 20:,} MiB of memory, or it is damaged. Save it as text."
+        )
+    if error.endswith("LimitExceeded"):
+        return f"{name} is too large to convert ({message}). Split it, or save it as text."
+    return f"{name} is damaged, or is not what its name says ({message or error}). Copy or export it again."
