@@ -1,13 +1,16 @@
 import csv
 import json
+import re
 import sys
 
 import pytest
 import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
 from models import save_chat_model
 
 from kvfold.batch import questions, worker
-from kvfold.batch.jobs import read_jobs
+from kvfold.batch.jobs import digest, read_jobs
 from kvfold.batch.results import open_results
 
 HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
@@ -21,6 +24,9 @@ def write_jobs(path, rows):
 
 
 def read_results(path):
+    if path.suffix == ".csv":
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -186,3 +192,107 @@ def test_tables_files_and_inline_text_give_the_same_jobs(tmp_path, encoding, sep
     jobs = read_jobs(tmp_path / "jobs.csv")
     assert [job.key for job in jobs] == [job.key for job in expected]
     assert ({job.document.read() for job in jobs}, len({job.key for job in jobs})) == ({text}, 3)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("docs/LICENCE", "LICENCE", "https://example.com/a?b=1", "www.example.com/a.", "~/My notes", "../a b/c"),
+        *("my docs/LICENCE", r"C:\My Documents\Annual report", "Report, final.pdf", "資料/報告書", "s3://bucket/a b"),
+    ],
+)
+def test_a_mistyped_path_or_a_url_is_no_document(value, tmp_path):
+    rows = [{column: value, "question": "Why?"} for column in ("document", "text")]
+    named, inline = read_jobs(write_jobs(tmp_path / "jobs.jsonl", rows))
+    assert named.document is None
+    assert re.search("(No such file|is a URL).* use the field text", named.problem)
+    assert inline.document.read() == value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Open 24/7, all year",
+        "Closed.",
+        "The mill is shut",
+        "https://example.com is down.",
+        "港は六時に開きます。",
+        "a/b\nc/d",
+    ],
+)
+def test_prose_is_a_document(value, tmp_path):
+    (job,) = read_jobs(write_jobs(tmp_path / "jobs.jsonl", [{"document": value, "question": "Why?"}]))
+    assert job.document.read() == value
+
+
+def test_a_row_can_name_a_folder_or_a_web_page(tmp_path):
+    (tmp_path / "papers").mkdir()
+    (tmp_path / "papers/a.html").write_text(f"<p>{MILL}</p>")
+    (tmp_path / "papers/b.txt").write_text("Second.")
+    (job,) = read_jobs(write_jobs(tmp_path / "jobs.jsonl", [{"document": "papers", "question": "Why?"}]))
+    assert job.document.read() == f"{MILL}\n\nThe text above is the file a.html.\n\nFile: b.txt\n\nSecond."
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_edited_rows_are_redone_and_the_rest_kept(batch, batches, tmp_path, name, has_ids):
+    rows, output = [row | {"id": n} if has_ids else row for n, row in enumerate(ROWS[:4])], tmp_path / name
+    batch(rows, output=output)
+    batches.clear()
+    rows[1], rows[2] = rows[1] | {"question": "Where?"}, rows[2] | {"document": "The inn is open."}
+    rows = rows[::-1] if has_ids else rows
+    _, results, printed = batch(rows, output=output)
+    assert (sum(batches), "Resuming: 2 of 4" in printed) == (2, True)
+    assert results == batch(rows, output=tmp_path / f"fresh-{name}")[1]
+
+
+def test_other_answers_are_dropped_only_when_asked_and_once_the_job_runs(batch, batches, tmp_path):
+    first = batch(ROWS[:3])[1]
+    assert "--redo to drop them and keep the other 2" in batch(ROWS[:2])[2]
+    assert "other questions" in batch([*ROWS[:2], ROWS[2] | {"document": "moved.txt"}])[2]
+    assert batch([*ROWS[:3], "broken"], "--redo", "--model", "./nowhere")[0] == 1
+    batches.clear()
+    assert (batch(ROWS[:2], "--redo")[1], batches) == (first[:2], [])
+    assert batch(ROWS[:3], "--redo", "--format", "int8")[0] == 0
+    assert sum(batches) == 3
+
+
+def test_an_old_answer_about_a_mistyped_path_becomes_an_error(tmp_path):
+    key = digest(digest(None, None, "Why?", digest("docs/LICENCE")), 1)
+    output = write_jobs(tmp_path / "out", [{"row": 1, "id": None, "question": "Why?", "answer": "So.", "key": key}])
+    jobs = read_jobs(write_jobs(tmp_path / "jobs.jsonl", [{"document": "docs/LICENCE", "question": "Why?"}]))
+    with open_results(output, jobs) as results:
+        results.add([(jobs[0], {"error": jobs[0].problem})])
+    assert ["answer" in result for result in read_results(output)] == [False]
+
+
+def test_other_columns_are_carried_and_do_not_decide_the_answer(batch, batches, tmp_path):
+    row = ROWS[1] | {"team": "Ports", "answer": "Gold", "Key": [1], "input_answer": 2}
+    (first,), (second,) = batch([row])[1], batch([row | {"team": "Mills"}])[1]
+    carried = {"team": "Ports", "input_answer": "Gold", "input_Key": [1], "input_input_answer": 2}
+    assert list(first) == ["row", "id", "question", *carried, "answer", "new_tokens", "key"]
+    assert first | carried == first
+    assert (second, batches) == (first | {"team": "Mills"}, [1])
+
+
+CELLS = st.lists(st.sampled_from([*"=+-@\t\r\n '\",;1é\uff1d", "SUM(A1)"]), max_size=5).map("".join)
+
+
+@given(cells=st.lists(CELLS, min_size=3, max_size=3), cut=st.integers(4, 60))
+def test_csv_holds_no_formula_and_resumes_exactly_after_a_kill(cells, cut, tmp_path):
+    rows = [{"text": MILL, "question": f"={n}", "id": cells[0], f"@{cells[1]}": cells[1]} for n in range(2)]
+    jobs, outcome = read_jobs(write_jobs(tmp_path / "jobs.jsonl", rows)), {"answer": cells[2], "new_tokens": 3}
+    (output := tmp_path / "out.csv").unlink(missing_ok=True)
+    with open_results(output, jobs) as results:
+        results.add((job, outcome) for job in jobs)
+    for cell in (cell for row in read_results(output) for pair in row.items() for cell in pair):
+        assert not re.match(r"\s*[-=+@\uff1d]|[\t\r]", cell) or re.fullmatch(r"-\d+", cell)
+    output.write_bytes(output.read_bytes()[:-cut])
+    with open_results(output, jobs) as results:
+        assert results.outcomes == {jobs[0].key: outcome}
+
+
+def test_a_csv_file_that_is_no_output_is_never_overwritten(batch, tmp_path):
+    (table := tmp_path / "jobs.csv").write_text(content := f"row,text,question\n1,{MILL},Why?\n")
+    assert "not a result" in batch(table, output=table)[2]
+    assert table.read_text() == content

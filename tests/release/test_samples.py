@@ -1,5 +1,6 @@
 """What the release stored still opens, whole."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -48,3 +49,14 @@ def test_a_half_finished_batch_output(cli, tmp_path):
     code, summary, _ = run_batch(cli, tmp_path, output)
     assert (code, json.loads(summary)) == (0, {"rows": 3, "answered": 3, "failed": 0, "resumed": 1})
     assert output.read_text().splitlines()[0] == first
+
+
+@pytest.mark.parametrize("sample", ["batch-v1.jsonl", "batch-v2.csv"])
+def test_a_batch_output_named_csv_resumes_as_csv(sample, cli, tmp_path):
+    output = Path(shutil.copy(DATA / sample, tmp_path / "answers.csv"))
+    code, summary, _ = run_batch(cli, tmp_path, output)
+    assert (code, json.loads(summary)) == (0, {"rows": 3, "answered": 3, "failed": 0, "resumed": 1})
+    with open(output, encoding="utf-8-sig", newline="") as file:
+        first, *others = csv.DictReader(file)
+    stored = json.loads((DATA / "batch-v1.jsonl").read_text().splitlines()[0])
+    assert (first, len(others)) == ({name: str(value) for name, value in stored.items()} | {"error": ""}, 2)

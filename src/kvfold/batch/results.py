@@ -1,55 +1,100 @@
 """The output file, which is also the record of how far a job has come."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from kvfold.batch.jobs import Job
+from kvfold.batch.outputs import FIRST_FIELDS, LAST_FIELDS, Csv, JsonLines, Record, cell_text, read_records
 from kvfold.errors import InvalidInput
 from kvfold.storage.files import write_file
 
 Outcome = dict[str, Any]  # an answer and its count of tokens, or an error
 
-_LINE_START = b'{"row": '
-_WAY_OUT = "Choose another --output, or delete it to start again."
-
 
 class Results:
-    """One line for each row. Lines are appended as answers come, and put in the rows' order at the end."""
+    """One record for each row. Records are appended as answers come, and put in the rows' order at the end."""
 
-    def __init__(self, path: Path, jobs: Sequence[Job]) -> None:
+    def __init__(self, path: Path, jobs: Sequence[Job], is_csv: bool, redo: bool) -> None:
         self._path, self._jobs = path, jobs
+        self._names = _output_names(dict.fromkeys(name for job in jobs for name in job.others))
+        self._format = Csv(list(self._names.values())) if is_csv else JsonLines()
+        records, keys = list(read_records(path)), {job.key for job in jobs}
         # Errors are left out, so that their rows are tried again.
+        answered = [record for record in records if "answer" in record]
         self.outcomes = {
             record["key"]: {"answer": record["answer"], "new_tokens": record.get("new_tokens")}
-            for record in _records(path)
-            if "answer" in record
+            for record in answered
+            if record["key"] in keys
         }
-        if strangers := len(self.outcomes.keys() - {job.key for job in jobs}):
+        self.outdated = [record for record in answered if record["key"] not in keys]
+        if not redo and (strangers := self._not_from_edits(records)):
             raise InvalidInput(
-                f"{path} holds answers ({strangers:,}) for other questions, documents or settings. {_WAY_OUT}"
+                f"{path} holds answers ({strangers:,}) for other questions, documents or settings. Choose another "
+                f"--output, or pass --redo to drop them and keep the other {len(self.outcomes):,}."
             )
 
     def add(self, outcomes: Iterable[tuple[Job, Outcome]]) -> None:
         outcomes = list(outcomes)
+        # Outdated answers stay until there is a new one, so that a job that cannot start loses nothing.
+        if self.outdated and any("answer" in outcome for _, outcome in outcomes):
+            self.finish()
         with open(self._path, "ab") as file:
-            file.write(b"".join(_line(job, outcome) for job, outcome in outcomes))
+            file.write(b"".join(self._format.line(self._record(job, outcome)) for job, outcome in outcomes))
             file.flush()
             os.fsync(file.fileno())
         self.outcomes.update((job.key, outcome) for job, outcome in outcomes)
 
     def rewrite(self) -> None:
-        lines = (_line(job, self.outcomes[job.key]) for job in self._jobs if job.key in self.outcomes)
-        write_file(self._path, map(memoryview, lines))
+        current = (self._record(job, self.outcomes[job.key]) for job in self._jobs if job.key in self.outcomes)
+        lines = map(self._format.line, chain(current, self.outdated))
+        write_file(self._path, map(memoryview, chain([self._format.header], lines)))
+
+    def finish(self) -> None:
+        self.outdated = []
+        self.rewrite()
+
+    def _record(self, job: Job, outcome: Outcome) -> Record:
+        others = {self._names[name]: value for name, value in job.others.items()}
+        return {"row": job.row, "id": job.id, "question": job.question, **others, **outcome, "key": job.key}
+
+    def _not_from_edits(self, records: list[Record]) -> int:
+        """How many outdated answers cannot be traced to a row that was edited."""
+        misread = {job.misread_key for job in self._jobs}
+        outdated = [record for record in self.outdated if record["key"] not in misread]
+        if (
+            not self.outcomes
+        ):  # only an answer that still matches shows that this is the same job, with the same settings
+            return len(outdated)
+        waiting = [job for job in self._jobs if job.key not in self.outcomes and not job.problem]
+        ids = {cell_text(job.id) for job in waiting}
+        # With no id, a row is known by its place, unless rows were added or removed.
+        places = {cell_text(record.get("row")) for record in records}
+        is_aligned = places == {str(job.row) for job in self._jobs}
+        rows = {str(job.row) for job in waiting if job.id is None and is_aligned}
+        labels = ((cell_text(record.get("id")), cell_text(record.get("row"))) for record in outdated)
+        return sum(label not in ids if label else row not in rows for label, row in labels)
+
+
+def _output_names(names: Iterable[str]) -> dict[str, str]:
+    """For the input's other fields. One whose name is taken, such as a reference answer, becomes input_answer."""
+    renamed, taken = {}, {*FIRST_FIELDS, *LAST_FIELDS}
+    for name in names:
+        new = name
+        while new in taken or new.casefold() in (*FIRST_FIELDS, *LAST_FIELDS):
+            new = f"input_{new}"
+        taken.add(new)
+        renamed[name] = new
+    return renamed
 
 
 @contextmanager
-def open_results(output: Path | str, jobs: Sequence[Job]) -> Iterator[Results]:
+def open_results(output: Path | str, jobs: Sequence[Job], redo: bool = False) -> Iterator[Results]:
     path = Path(os.path.realpath(os.path.expanduser(output)))
     if str(output) == "-" or (os.path.exists(output) and not os.path.isfile(output)):
         raise InvalidInput(f"--output must be a regular file, from which the job can resume, and {output} is not.")
@@ -61,27 +106,7 @@ def open_results(output: Path | str, jobs: Sequence[Job]) -> Iterator[Results]:
     except OSError as error:
         raise InvalidInput(f"Cannot write {output}: {error.strerror}. Choose another --output.") from error
     with held:
-        results = Results(path, jobs)
+        results = Results(path, jobs, Path(output).suffix.lower() == ".csv", redo)
         results.rewrite()
         yield results
-        results.rewrite()
-
-
-def _records(path: Path) -> Iterator[dict[str, Any]]:
-    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").rstrip(b"\0").split(b"\n") if path.exists() else []
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            is_cut_short = number == len(lines) and _LINE_START.startswith(line[: len(_LINE_START)])
-            if is_cut_short or not line.strip():
-                continue
-            record = None
-        if not (isinstance(record, dict) and isinstance(record.get("key"), str) and {"answer", "error"} & set(record)):
-            raise InvalidInput(f"Line {number} of {path} is not a result of kvfold batch. {_WAY_OUT}")
-        yield record
-
-
-def _line(job: Job, outcome: Outcome) -> bytes:
-    record = {"row": job.row, "id": job.id, "question": job.question, **outcome, "key": job.key}
-    return json.dumps(record).encode() + b"\n"
+        results.finish()

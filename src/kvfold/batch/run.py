@@ -3,13 +3,17 @@
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import cache
+from typing import Any
 
 from kvfold.batch.cluster import run_on_ray
-from kvfold.batch.jobs import Job
+from kvfold.batch.jobs import Document, Job
 from kvfold.batch.results import Results
 from kvfold.batch.tasks import Finished, Task, plan_tasks
 from kvfold.batch.worker import Recipe, Worker
+from kvfold.documents.prompts import check_fit
 from kvfold.errors import InvalidInput
+from kvfold.hf.loading import load_context_length, load_tokenizer, quieten_transformers
 from kvfold.progress import progress_bar
 
 _SECONDS_BETWEEN_LINES = 10
@@ -40,11 +44,28 @@ def run_jobs(
 
 
 def _run_here(recipe: Recipe, plan: list[list[Task]]) -> Generator[Finished, None, None]:
-    worker = Worker(recipe)
-    for task in (task for tasks in plan for task in tasks):
+    """The weights load with the first document that fits the context."""
+    quieten_transformers()
+    context, tokenizer = load_context_length(recipe.model), cache(lambda: load_tokenizer(recipe.model))
+    worker = cache(lambda: Worker(recipe))
+    for tasks in plan:
         try:
-            text = task.document.read()
+            text = tasks[0].document.read()
         except InvalidInput as error:
-            yield task.failed(str(error))
-        else:
-            yield list(zip(task.jobs, worker.answer(text, task.questions), strict=True))
+            yield from (task.failed(str(error)) for task in tasks)
+            continue
+        # No token is shorter than a byte, so a short text needs no tokenizer here.
+        is_long = context is not None and len(text.encode("utf-8", "replace")) > context
+        if is_long and (problem := _overflow(tokenizer(), tasks[0].document, context)):
+            yield from (task.failed(problem) for task in tasks)
+            continue
+        for task in tasks:
+            yield list(zip(task.jobs, worker().answer(text, task.questions), strict=True))
+
+
+def _overflow(tokenizer: Any, document: Document, context: int | None) -> str | None:
+    try:
+        check_fit(tokenizer, document.sources(), [], context)
+    except InvalidInput as error:
+        return str(error)
+    return None

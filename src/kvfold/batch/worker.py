@@ -33,6 +33,7 @@ class Worker:
         quieten_transformers()
         self._max_new_tokens = recipe.max_new_tokens
         self._store = None if recipe.store is None else PrefixStore(*recipe.store)
+        self._memos = None if recipe.store is None else recipe.store.memos()
         self._tokenizer = load_tokenizer(recipe.model)
         self._model = load_model(recipe.model, recipe.dtype, recipe.device)
         self._options = recipe.setting.cache_options(self._tokenizer)
@@ -51,7 +52,7 @@ class Worker:
             return [{"error": "The device ran out of memory. Try a smaller --batch-size or --format."}] * len(questions)
 
     def _read(self, text: str) -> tuple[Reader, Cache]:
-        reader = Reader(self._model, self._tokenizer, text)
+        reader = Reader(self._model, self._tokenizer, text, self._memos)
         if self._store is None:
             return reader, reader.read(Cache(self._model, **self._options), progress=False)
         return reader, reader.read_stored(self._store, self._options, progress=False)

@@ -17,7 +17,10 @@ def register(app: typer.Typer) -> None:
 
 def batch(
     file: Annotated[str, typer.Argument(metavar="JOBS", help="JSON Lines or CSV, with a document and a question.")],
-    output: Annotated[str, typer.Option("--output", "-o", help="The JSON Lines file to write, or to resume.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="The JSON Lines or .csv file to write, or to resume.")],
+    redo: Annotated[
+        bool, typer.Option("--redo", help="Drop the output's answers that match no row, and keep the rest.")
+    ] = False,
     model: options.Model = options.DEFAULT_MODEL,
     format: options.Format = "int8",
     evict: options.Evict = None,
@@ -52,14 +55,18 @@ def batch(
     choice = store_unless_declined(store, no_store)
     if choice and "://" not in choice.location:
         choice = choice._replace(location=os.path.abspath(os.path.expanduser(choice.location)))
-    jobs = read_jobs(file, encoding, [model, str(setting), dtype, max_new_tokens])
-    with open_results(output, jobs) as results:
+    jobs = read_jobs(
+        file, encoding, [model, str(setting), dtype, max_new_tokens], note, choice.memos() if choice else None
+    )
+    with open_results(output, jobs, redo) as results:
         from kvfold.batch.run import run_jobs
         from kvfold.batch.worker import Recipe
         from kvfold.hf.prefix_store import PrefixStore
 
         if resumed := len(results.outcomes):
             note(f"Resuming: {resumed:,} of {len(jobs):,} rows have their answers.")
+        if results.outdated:
+            note(f"Dropping the answers ({len(results.outdated):,}) of rows that were changed or removed.")
         if choice:
             note(f"Keeping what is read in {PrefixStore(*choice)}. --no-store turns that off.")
         recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice)
