@@ -40,7 +40,7 @@ class PagedKVCache:
         device: torch.device | str = "cpu",
         window: int | None = None,
         scales: FP8Scales | None = None,
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         backend: str = "auto",
     ) -> None:
         layers = range(whole_number("num_layers", num_layers, 1))

@@ -7,9 +7,9 @@ import torch
 from kvfold.backends import check_backend, load_backend
 from kvfold.backends.base import Backend
 from kvfold.backends.memory import Memory
-from kvfold.checks import whole_number
 from kvfold.formats import Layout
 from kvfold.pages import Allocator, Budget
+from kvfold.sizes import parse_size
 
 
 class Pool(NamedTuple):
@@ -21,9 +21,9 @@ class Pool(NamedTuple):
 
 
 class Pools:
-    def __init__(self, backend: str = "auto", max_bytes: int | None = None) -> None:
+    def __init__(self, backend: str = "auto", max_bytes: int | str | None = None) -> None:
         check_backend(backend)
-        self.budget = Budget(None if max_bytes is None else whole_number("max_bytes", max_bytes, 0))
+        self.budget = Budget(None if max_bytes is None else parse_size(max_bytes, "max_bytes"))
         self.by_kind: dict[tuple[Layout, torch.device], Pool] = {}
         self.backend_name = backend
 

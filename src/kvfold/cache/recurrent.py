@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
+from kvfold.sizes import parse_size
 
 _DEFAULT_SNAPSHOT_BYTES = 8 << 20
 
@@ -76,8 +77,8 @@ class SnapshotRule:
     row_bytes: int  # of one snapshot, over all layers
 
     @staticmethod
-    def of(interval: int, budget: int | None, row_bytes: int) -> "SnapshotRule":
-        budget = None if budget is None else whole_number("snapshot_bytes", budget, 0)
+    def of(interval: int, budget: int | str | None, row_bytes: int) -> "SnapshotRule":
+        budget = None if budget is None else parse_size(budget, "snapshot_bytes")
         return SnapshotRule(whole_number("snapshot_interval", interval, 1), budget, row_bytes)
 
     def capacity(self, rows: int) -> int:

@@ -63,7 +63,7 @@ class Settings:
         scales_source: str = "given",
         projections: Projections | None = None,
         snapshot_interval: int = 64,
-        snapshot_bytes: int | None = None,
+        snapshot_bytes: int | str | None = None,
     ) -> "Settings":
         names, layers = parse_format(format), list(model.windows)
         if model.is_latent and (prune is not None or projections is not None):

@@ -63,7 +63,7 @@ def decode_stored(plane: Plane, coded: Coded) -> Tensor:
 
 
 def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As `dtype`. A format's rounding can carry a float16 value past that type's largest, and must not make it infinite."""
+    """As `dtype`. A format's rounding can carry a value past float16's largest, and must not make it infinite."""
     if dtype == torch.float16:
         x = x.clamp(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).where(x.isfinite(), x)
     return x.to(dtype)

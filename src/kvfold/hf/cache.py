@@ -53,13 +53,13 @@ class Cache(PassCache):
         format: Format = "int8",
         evict: Policy | None = None,
         prune: ThinK | None = None,
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         backend: str = "auto",
         *,
         scales: FP8Scales | Literal["dynamic"] | None = None,
         latent: Path | str | None = None,
         snapshot_interval: int = 64,
-        snapshot_bytes: int | None = None,
+        snapshot_bytes: int | str | None = None,
     ) -> None:
         pools, shape, source = Pools(backend, max_bytes), architecture(model), "given"
         if scales is None and latent is None and "fp8_e4m3" in parse_format(format):  # checkpoints' follow its range
@@ -116,7 +116,7 @@ class Cache(PassCache):
         *,
         evict: Policy | None = None,
         tokenizer: Any = None,
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         backend: str = "auto",
     ) -> "Cache":
         """Reads what `save` wrote. A policy of your own, or KVzip's tokenizer, has to be passed again."""

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.cache.settings import Settings
-from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache
@@ -23,10 +22,11 @@ from kvfold.hf.prefill import prefill
 from kvfold.hf.steps import attachment_of
 from kvfold.hf.tokens import first_invocation
 from kvfold.runtime.feed import DOCUMENT_TOKENS
+from kvfold.sizes import parse_size
 from kvfold.storage.cache_file import Rows
 from kvfold.storage.policies import is_built_in
 from kvfold.storage.prefixes.entries import checkpoints, load_prefix, shareable_prefix, shortest_usable, store_prefix
-from kvfold.storage.prefixes.inventory import prune
+from kvfold.storage.prefixes.inventory import SizeLimit
 from kvfold.storage.prefixes.locations import open_location
 from kvfold.storage.prefixes.tree import Branch, Tokens, shared_tokens
 
@@ -48,11 +48,11 @@ class PrefixStore:
     def __init__(
         self,
         location: str | os.PathLike[str],
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 0)
+        self._max_bytes = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
         self._location = open_location(location, storage_options)
         self._live: set[weakref.ref[_Live]] = set()
 
@@ -127,7 +127,7 @@ class PrefixStore:
             return
         with self._or_warn("written"):
             if store_prefix(branch, model_name, sequence, earlier) and limit is not None:
-                prune(self._location, limit)
+                SizeLimit(self._location, limit).record(branch.written_bytes, size)
 
     @contextmanager
     def _or_warn(self, verb: str) -> Iterator[None]:
