@@ -4,6 +4,7 @@
 #include "attention/append.h"
 #include "attention/attend.h"
 #include "attention/weigh.h"
+#include "decoder/tokens.h"
 #include "delta/recurrence.h"
 #include "linear/multiply.h"
 
@@ -16,6 +17,7 @@ extern const Build build;
 const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
                      {append, scratch_bytes, attend, merge, normalise, weigh},
                      {delta::scratch_bytes, delta::run},
-                     {linear::scratch_bytes, linear::prepare, linear::run}};
+                     {linear::row_bytes, linear::prepare, linear::multiply},
+                     {read_row, write_row, decoder::normalise, decoder::turn, decoder::gate}};
 
 }  // namespace kvfold::KVFOLD_BUILD

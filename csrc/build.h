@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/types.h"
+#include "decoder/types.h"
 #include "delta/types.h"
 #include "linear/types.h"
 
@@ -12,6 +13,7 @@ struct Build {
   AttentionKernels attention;
   DeltaKernel delta;
   LinearKernel linear;
+  TokenKernels token;
 };
 
 }  // namespace kvfold

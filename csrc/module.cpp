@@ -6,8 +6,10 @@
 
 namespace kvfold {
 void bind_attention(nanobind::module_& module);
+void bind_decoder(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
 void bind_linear(nanobind::module_& module);
+void bind_stamp(nanobind::module_& module);
 }
 
 NB_MODULE(_native, module) {
@@ -18,6 +20,8 @@ NB_MODULE(_native, module) {
   module.def("current_build", [] { return current_build().name; });
   module.def("use_torch_threads", use_torch_threads);
   bind_attention(module);
+  bind_decoder(module);
   bind_delta_rule(module);
   bind_linear(module);
+  bind_stamp(module);
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <stdexcept>
+#include <thread>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -44,7 +45,68 @@ std::atomic<const Build*> selected{runnable().front()};
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
 int32_t (*torch_get_num_threads)(uint32_t*);
 
-constexpr double kOperationsPerWorker = 1 << 17;
+constexpr double kOperationsPerWorker = 1 << 17, kOperationsInTeam = 1 << 15;
+constexpr int kMostWorkers = 1024;
+
+// Spins briefly, and then lets another thread have the core.
+class Waiter {
+ public:
+  void wait() {
+    if (++rounds_ > 512) return std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+  void reset() { rounds_ = 0; }
+  bool is_tired() const { return rounds_ > 4096; }
+
+ private:
+  int64_t rounds_ = 0;
+};
+
+struct Team {
+  struct alignas(64) Share {
+    std::atomic<int64_t> left{0};
+    int64_t stop = 0;
+  };
+  const int size;
+  std::vector<Share> shares;
+  const std::function<void(int64_t, int)>* run = nullptr;
+  alignas(64) std::atomic<int64_t> done{0};
+
+  explicit Team(int workers) : size(workers), shares(workers) {}
+
+  void post(int64_t tasks, const std::function<void(int64_t, int)>& task) {
+    run = &task;
+    done.store(0, std::memory_order_relaxed);
+    for (int worker = size - 1; worker >= 0; --worker) {
+      const int64_t stop = shares[worker].stop = tasks * (worker + 1) / size;
+      shares[worker].left.store(stop - tasks * worker / size, std::memory_order_release);
+    }
+  }
+
+  // Whether there was anything to do. A loop is read only after one of its tasks is taken, and so while it lasts.
+  bool work(int worker) {
+    int64_t count = 0;
+    for (int i = 0; i < size; ++i) {
+      Share& share = shares[(worker + i) % size];
+      for (int64_t left = share.left.load(std::memory_order_relaxed); left > 0;)
+        if (share.left.compare_exchange_weak(left, left - 1, std::memory_order_acquire, std::memory_order_relaxed)) {
+          (*run)(share.stop - left--, worker);
+          ++count;
+        }
+    }
+    if (count) done.fetch_add(count, std::memory_order_release);
+    return count;
+  }
+};
+
+thread_local Team* leading = nullptr;
+
+template <class Body> void on_threads(int count, Body body) {
+  auto enter = [](int64_t worker, int64_t, void* context) { (*static_cast<Body*>(context))(int(worker)); };
+  torch_parallel_for(0, count, 1, enter, &body);
+}
 
 }  // namespace
 
@@ -73,21 +135,54 @@ bool use_torch_threads(const std::string& library) {
 }
 
 int worker_count(int64_t tasks, double operations) {
+  if (leading) return tasks > 1 && operations >= kOperationsInTeam ? leading->size : 1;
   uint32_t threads = 1;
   if (!torch_get_num_threads || torch_get_num_threads(&threads) != 0) return 1;
   return int(std::max(1.0, std::min({double(threads), double(tasks), operations / kOperationsPerWorker})));
 }
 
 void parallel_for(int64_t tasks, int workers, const std::function<void(int64_t, int)>& run) {
-  std::atomic<int64_t> next{0};
-  auto work = [&](int64_t worker) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) run(task, int(worker));
-  };
-  if (workers > 1) {
-    auto enter = [](int64_t worker, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(worker); };
-    torch_parallel_for(0, workers, 1, enter, &work);
+  if (workers <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) run(task, 0);
+  } else if (leading) {
+    leading->post(tasks, run);
+    leading->work(0);
+    for (Waiter waiter; leading->done.load(std::memory_order_acquire) < tasks;) waiter.wait();
+  } else {
+    Team team(workers);
+    team.post(tasks, run);
+    on_threads(workers, [&](int worker) { team.work(worker); });
+    team.work(0);  // if the pool reported an error
   }
-  work(0);  // everything if serial, or if the pool reported an error
+}
+
+void with_team(double operations, const std::function<void()>& lead) {
+  const int size = leading ? 1 : worker_count(kMostWorkers, operations);
+  if (size == 1) return lead();
+  Team team(size);
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int> next_worker{1};
+  std::atomic<bool> is_over{false}, has_begun{false};
+  std::exception_ptr failure;
+  on_threads(size, [&](int) {
+    if (std::this_thread::get_id() != caller) {
+      const int worker = next_worker++;
+      // A pool that does not count the caller among its threads gets no team.
+      for (Waiter waiter; worker < size && !is_over.load(std::memory_order_acquire) && (has_begun || !waiter.is_tired());)
+        team.work(worker) ? waiter.reset() : waiter.wait();
+    } else if (!has_begun.exchange(true)) {
+      leading = &team;
+      try {
+        lead();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      leading = nullptr;
+      is_over.store(true, std::memory_order_release);
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+  if (!has_begun) lead();
 }
 
 uint8_t* thread_scratch(size_t bytes) {

@@ -20,8 +20,13 @@ bool use_torch_threads(const std::string& library);
 // How many workers are worth waking for `tasks` tasks of about `operations` multiplications in all.
 int worker_count(int64_t tasks, double operations);
 
-// Calls `run(task, worker)` for each task, in order of index, as workers come free. It must not throw.
+// Calls `run(task, worker)` for each task. A worker takes consecutive tasks from a share of its own, so that its reads
+// follow each other, and then from the others' shares. It must not throw.
 void parallel_for(int64_t tasks, int workers, const std::function<void(int64_t, int)>& run);
+
+// Runs `lead` on this thread while the others stand by for its loops. A loop then ends when its tasks do, and never
+// waits for a thread that has lost its core to another process.
+void with_team(double operations, const std::function<void()>& lead);
 
 // The calling thread's own, aligned to 64. It is kept between calls: fresh memory would cost a decoding step more in
 // page faults than its arithmetic takes.

@@ -110,6 +110,11 @@ def generate(model, ids, cache=None, mask=None, new=6, **options):
     return output.sequences, torch.stack(output.logits)
 
 
+def rounding(family):
+    """In float32, a stock hybrid is itself up to 4e-4 from its float64 logits."""
+    return 3e-4 if family in HYBRIDS else 1e-4
+
+
 def assert_same(actual, expected, tolerance=1e-4):
     assert torch.equal(actual[0], expected[0])
     assert_close(actual[1], expected[1], tolerance)

@@ -1,4 +1,4 @@
-// A linear layer for a few rows. The time is that of reading the weights, so they are read once, in order, as they lie.
+// A linear layer, on weights as they lie. For a few rows the time is that of reading them, so they are read in order.
 #pragma once
 
 #include "../simd/codecs.h"
@@ -6,102 +6,181 @@
 
 namespace kvfold::KVFOLD_BUILD::linear {
 
-constexpr int kTileRows = kRegisters / 8, kTileOutputs = 4;
-constexpr int kStep = 2 * kLanes;
 // A tile walks several short rows at once, which the processor's own prefetcher does not follow.
-constexpr int kPrefetchBytes = 8192;
+constexpr int kPrefetchBytes = 4096;
+typedef float Sums[kMaxTaskOutputs];
 
-// One of the two vectors of a step. For bfloat16 they are the even and the odd elements, which needs no shuffle.
-template <class C> KVFOLD_INLINE Floats half_of_step(const uint8_t* from, int half) {
-  return C::decode(from + half * kLanes * C::kBytes);
-}
-template <> KVFOLD_INLINE Floats half_of_step<BF16>(const uint8_t* from, int half) {
-  const Words pairs = load<Words>(from);
-  return (Floats)(half ? pairs & 0xffff0000u : pairs << 16);
+// The address is an integer, because it may pass the end of the weights.
+template <int kBytes> KVFOLD_INLINE void fetch(uintptr_t& ahead) {
+  KVFOLD_UNROLL for (int line = 0; line < kBytes; line += 64) __builtin_prefetch((const void*)(ahead + line));
+  ahead += kBytes;
 }
 
-inline size_t scratch_bytes(const Linear& layer) { return sizeof(float) * layer.rows * round_up(layer.inputs, kStep); }
+// Float weights: the lanes are inputs.
+template <class C> struct Dense {
+  static constexpr int kRows = kRegisters == 32 ? 6 : 3, kOutputs = 4, kStep = 2 * kLanes, kStepBytes = kStep * C::kBytes;
+  static constexpr bool kSplits = __is_same(C, BF16);
 
-template <class C> void convert_input(const Linear& layer, float* to) {
-  for (int64_t row = 0; row < layer.rows; ++row)
-    for (int at = 0; at < layer.inputs; at += kStep, to += kStep) {
-      const uint8_t* from = layer.input + (row * layer.inputs + at) * C::kBytes;
-      uint8_t end[kStep * C::kBytes] = {};
-      if (at + kStep > layer.inputs) from = static_cast<uint8_t*>(memcpy(end, from, (layer.inputs - at) * C::kBytes));
-      for (int half = 0; half < 2; ++half) store(to + half * kLanes, half_of_step<C>(from, half));
-    }
-}
+  static size_t row_bytes(int inputs) { return sizeof(float) * round_up(inputs, kBlock); }
 
-// Adds R rows times N rows of weights to `to`. Each sum has the same order in any tile, so the batch cannot change it.
-template <class C, int R, int N>
-KVFOLD_INLINE void tile(const float* x, const uint8_t* weights, int inputs, float (*to)[kLinearBlock], int column) {
-  constexpr int kStepBytes = kStep * C::kBytes;
-  const int64_t stride = int64_t(inputs) * C::kBytes, padded = round_up(inputs, kStep);
-  Floats sums[R][N] = {};
-  const auto step = [&](int at, const uint8_t* from, int64_t apart) __attribute__((always_inline)) {
-    KVFOLD_UNROLL for (int n = 0; n < N; ++n)
+  // The two vectors of a bfloat16 step are its even and its odd elements, which needs no shuffle.
+  static void prepare(int inputs, const float* __restrict row, uint8_t* __restrict prepared) {
+    float* to = reinterpret_cast<float*>(prepared);
+    if (!kSplits) memcpy(to, row, row_bytes(inputs));
+    for (int at = 0; kSplits && at < inputs; at += kStep)
+      for (int i = 0; i < kLanes; ++i) to[at + i] = row[at + 2 * i], to[at + kLanes + i] = row[at + 2 * i + 1];
+  }
+
+  static KVFOLD_INLINE Floats half_of_step(const uint8_t* from, int half) {
+    if constexpr (kSplits) return (Floats)(half ? load<Words>(from) & 0xffff0000u : load<Words>(from) << 16);
+    else return C::decode(from + half * kLanes * C::kBytes);
+  }
+
+  template <int R, int N, bool kFetches>
+  static KVFOLD_INLINE void tile(const float* x, const uint8_t* weights, int inputs, Sums* to, int column) {
+    const int64_t stride = int64_t(inputs) * C::kBytes, padded = round_up(inputs, kBlock);
+    Floats sums[R][N] = {};
+    const auto step = [&](int64_t at, const uint8_t* from, int64_t apart) __attribute__((always_inline)) {
       KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
-        const Floats w = half_of_step<C>(from + n * apart, half);
-        KVFOLD_UNROLL for (int r = 0; r < R; ++r)
-          sums[r][n] = fused(load(x + r * padded + at + half * kLanes), w, sums[r][n]);
+        Floats given[R];
+        KVFOLD_UNROLL for (int r = 0; r < R; ++r) given[r] = load(x + r * padded + at + half * kLanes);
+        KVFOLD_UNROLL for (int n = 0; n < N; ++n) {
+          const Floats w = half_of_step(from + n * apart, half);
+          KVFOLD_UNROLL for (int r = 0; r < R; ++r) sums[r][n] = fused(given[r], w, sums[r][n]);
+        }
+        if (R > 1) asm volatile("" ::: "memory");  // or GCC keeps the weights for the other half, and spills the sums
       }
+    };
+    uintptr_t ahead = uintptr_t(weights) + greater<int64_t>(N * stride, kPrefetchBytes);
+    int64_t at = 0;
+    for (; at + kStep <= inputs; at += kStep) {
+      if (kFetches) fetch<N * kStepBytes>(ahead);
+      step(at, weights + at * C::kBytes, stride);
+    }
+    if (at < inputs) {
+      uint8_t ends[N * kStepBytes] = {};
+      for (int n = 0; n < N; ++n) memcpy(ends + n * kStepBytes, weights + n * stride + at * C::kBytes, (inputs - at) * C::kBytes);
+      step(at, ends, kStepBytes);
+    }
+    KVFOLD_UNROLL for (int r = 0; r < R; ++r)
+      KVFOLD_UNROLL for (int n = 0; n < N; ++n) to[r][column + n] = sum_lanes(sums[r][n]);
+  }
+
+  template <int R, bool kFetches>
+  static __attribute__((noinline)) void rows(const Matrix& m, const uint8_t* prepared, int64_t first, int count, Sums* to) {
+    const float* x = reinterpret_cast<const float*>(prepared);
+    const auto weights = [&](int column) { return m.weight + (first + column) * m.inputs * C::kBytes; };
+    int column = 0;
+    for (; column + kOutputs <= count; column += kOutputs) tile<R, kOutputs, kFetches>(x, weights(column), m.inputs, to, column);
+    for (; column < count; ++column) tile<R, 1, false>(x, weights(column), m.inputs, to, column);
+  }
+};
+
+// Quantised weights: the lanes are outputs. A block of input is rounded to 16 bits for int8, and to 8 for int4.
+template <int kBits> struct Blocked {
+  static constexpr int kVectors = kPanel / kLanes, kRows = kVectors == 1 ? 8 : kRegisters / 2 / kVectors;
+  static constexpr int kWords = kBlock * kBits / 32, kScaleBytes = 2 * kPanel, kBlockBytes = kScaleBytes + 4 * kWords * kPanel;
+  static constexpr float kRange = kBits == 8 ? 32767 : 127, kZero = 1 << (kBits - 1);
+
+  struct Input {
+    uint32_t words[2 * kWords];
+    float scale, offset;  // the offset takes off the codes' zero point
   };
-  // An integer, because it may pass the end of the weights.
-  uintptr_t ahead = uintptr_t(weights) + greater<int64_t>(N * stride, kPrefetchBytes);
-  int at = 0;
-  for (; at + kStep <= inputs; at += kStep, ahead += N * kStepBytes) {
-    KVFOLD_UNROLL for (int line = 0; line < N * kStepBytes; line += 64) __builtin_prefetch((const void*)(ahead + line));
-    step(at, weights + at * C::kBytes, stride);
+
+  static size_t row_bytes(int inputs) { return sizeof(Input) * (round_up(inputs, kBlock) / kBlock); }
+
+  static void prepare(int inputs, const float* row, uint8_t* prepared) {
+    Input* to = reinterpret_cast<Input*>(prepared);
+    for (int at = 0; at < inputs; at += kBlock, ++to) {
+      Floats largest = splat(0x1p-100f), total{};
+      KVFOLD_UNROLL for (int i = 0; i < kBlock; i += kLanes) largest = maximum(magnitude(load(row + at + i)), largest);
+      const float unit = max_lanes(largest) * (1 / kRange);
+      KVFOLD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+        const Floats x = load(row + at + i), shifted = fused(x, splat(1 / unit), splat(kRounder));
+        if constexpr (kBits == 8) store(reinterpret_cast<uint8_t*>(to->words) + 2 * i, narrow((Words)shifted));
+        else store(reinterpret_cast<uint8_t*>(to->words) + i, __builtin_convertvector(narrow((Words)shifted), Bytes));
+        total += shifted - kRounder;  // NaN if anything is not finite
+      }
+      to->scale = unit, to->offset = -kZero * unit * sum_lanes(total);
+    }
   }
-  if (at < inputs) {
-    uint8_t ends[N * kStepBytes] = {};
-    for (int n = 0; n < N; ++n)
-      memcpy(ends + n * kStepBytes, weights + n * stride + at * C::kBytes, (inputs - at) * C::kBytes);
-    step(at, ends, kStepBytes);
+
+  template <int R, bool kFetches>
+  static __attribute__((noinline)) void rows(const Matrix& m, const uint8_t* prepared, int64_t first, int count, Sums* to) {
+    const int64_t blocks = round_up(m.inputs, kBlock) / kBlock;
+    const uint8_t* weights = m.weight + first / kPanel * blocks * kBlockBytes;
+    uintptr_t ahead = uintptr_t(weights) + kPrefetchBytes;
+    for (int column = 0; column < count; column += kPanel) {
+      Floats sums[R][kVectors] = {};
+      const Input* x = reinterpret_cast<const Input*>(prepared);
+      for (int64_t block = 0; block < blocks; ++block, ++x, weights += kBlockBytes) {
+        if (kFetches) fetch<kBlockBytes>(ahead);
+        Ints totals[R][kVectors] = {};
+        KVFOLD_UNROLL for (int word = 0; word < kWords; ++word)
+          KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
+            Words codes[kVectors];
+            KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
+              const Words packed = load<Words>(weights + kScaleBytes + 4 * (word * kPanel + v * kLanes));
+              codes[v] = kBits == 8 ? Int8::pair(packed, half) : packed >> 4 * half & 0x0f0f0f0fu;
+            }
+            KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
+              const Words given = Words{} + x[r * blocks].words[2 * word + half];
+              KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v)
+                totals[r][v] = kBits == 8 ? dot_pairs(totals[r][v], codes[v], given) : dot_quads(totals[r][v], codes[v], given);
+            }
+          }
+        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Floats scales = from_f16(load<Halves>(weights + 2 * v * kLanes));
+          KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
+            const Floats total = to_floats(kBits == 8 ? totals[r][v] : finish_quads(totals[r][v]));
+            sums[r][v] = fused(fused(total, splat(x[r * blocks].scale), splat(x[r * blocks].offset)), scales, sums[r][v]);
+          }
+        }
+      }
+      KVFOLD_UNROLL for (int r = 0; r < R; ++r)
+        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) store(to[r] + column + v * kLanes, sums[r][v]);
+    }
   }
-  KVFOLD_UNROLL for (int r = 0; r < R; ++r)
-    KVFOLD_UNROLL for (int n = 0; n < N; ++n) to[r][column + n] += sum_lanes(sums[r][n]);
-}
+};
 
-template <class C, int N>
-KVFOLD_INLINE void all_rows(const Linear& layer, const float* x, int64_t output, float (*to)[kLinearBlock], int column) {
-  const uint8_t* weights = layer.weight + output * layer.inputs * C::kBytes;
-  const int64_t padded = round_up(layer.inputs, kStep);
-  int row = 0;
-  for (; row + kTileRows <= layer.rows; row += kTileRows)
-    tile<C, kTileRows, N>(x + row * padded, weights, layer.inputs, to + row, column);
-  for (; row < layer.rows; ++row) tile<C, 1, N>(x + row * padded, weights, layer.inputs, to + row, column);
-}
-
-template <class C> void run_block(const Linear& layer, const float* x, int64_t first, int count) {
-  const auto from_first = [&](const uint8_t* data) {
-    return Rows{const_cast<uint8_t*>(data) + first * C::kBytes, layer.dtype, 0, layer.outputs * C::kBytes, C::kBytes};
-  };
-  alignas(64) float results[kMaxLinearRows][kLinearBlock];
-  for (int row = 0; row < layer.rows; ++row) {
-    if (layer.bias) read_row(from_first(layer.bias), 0, 0, count, results[row]);
-    else memset(results[row], 0, sizeof results[row]);
+template <class Visitor> KVFOLD_INLINE auto with_format(Codec format, Visitor&& visit) {
+  switch (format) {
+    case Codec::f32: return visit(Dense<F32>{});
+    case Codec::bf16: return visit(Dense<BF16>{});
+    case Codec::int8: return visit(Blocked<8>{});
+    case Codec::int4: return visit(Blocked<4>{});
+    default: return visit(Dense<F16>{});
   }
-  int column = 0;
-  for (; column + kTileOutputs <= count; column += kTileOutputs)
-    all_rows<C, kTileOutputs>(layer, x, first + column, results, column);
-  for (; column < count; ++column) all_rows<C, 1>(layer, x, first + column, results, column);
-  for (int row = 0; row < layer.rows; ++row) write_row(from_first(layer.output), 0, row, count, results[row]);
 }
 
-template <class Visitor> KVFOLD_INLINE void with_dtype(Codec dtype, Visitor&& visit) {
-  dtype == Codec::f32 ? visit(F32{}) : dtype == Codec::bf16 ? visit(BF16{}) : visit(F16{});
+inline size_t row_bytes(Codec format, int inputs) {
+  return with_format(format, [&](auto kind) { return kind.row_bytes(inputs); });
 }
 
-inline void prepare(const Linear& layer, void* scratch) {
-  with_dtype(layer.dtype, [&](auto codec) { convert_input<decltype(codec)>(layer, static_cast<float*>(scratch)); });
+inline void prepare(Codec format, int inputs, const float* row, uint8_t* prepared) {
+  with_format(format, [&](auto kind) { kind.prepare(inputs, row, prepared); });
 }
 
-inline void run(const Linear& layer, const void* scratch, int64_t first, int64_t stop) {
-  const auto* x = static_cast<const float*>(scratch);
-  with_dtype(layer.dtype, [&](auto codec) {
-    for (; first < stop; first += kLinearBlock)
-      run_block<decltype(codec)>(layer, x, first, int(lesser<int64_t>(kLinearBlock, stop - first)));
+inline void multiply(const Matrix& m, const uint8_t* prepared, int rows, int64_t first, int count, const Rows& output) {
+  const auto from_first = [&](Rows x) { return x.data += first * x.channel_stride, x; };
+  alignas(64) Sums bias;
+  if (m.bias.data) read_row(from_first(m.bias), 0, 0, count, bias);
+  with_format(m.format, [&](auto kind) {
+    using Kind = decltype(kind);
+    constexpr int R = Kind::kRows;
+    alignas(64) Sums sums[R] = {};
+    // The first rows fetch the weights, and the others find them in the cache.
+    for (int row = 0, taken; row < rows; row += taken) {
+      const uint8_t* x = prepared + row * Kind::row_bytes(m.inputs);
+      taken = rows - row >= R ? R : rows - row >= 2 ? 2 : 1;
+      if (taken == R) row ? Kind::template rows<R, false>(m, x, first, count, sums) : Kind::template rows<R, true>(m, x, first, count, sums);
+      else if (taken == 2) Kind::template rows<2, true>(m, x, first, count, sums);
+      else Kind::template rows<1, true>(m, x, first, count, sums);
+      for (int r = 0; r < taken; ++r) {
+        for (int c = 0; m.bias.data && c < count; c += kLanes) store(sums[r] + c, load(sums[r] + c) + load(bias + c));
+        write_row(from_first(output), 0, row + r, count, sums[r]);
+      }
+    }
   });
 }
 

@@ -1,29 +1,31 @@
-// Descriptors passed between the linear layer's binding and its kernels. As in ../types.h, no function bodies.
+// Descriptors passed between the linear layer's callers and its kernels. As in ../types.h, no function bodies.
 #pragma once
 
 #include "../types.h"
 
 namespace kvfold {
 
-constexpr int kMaxLinearRows = 32;
 constexpr int kMaxLinearInputs = 1 << 20;
-// Threads share the outputs in multiples of this many.
-constexpr int kLinearBlock = 64;
+// Quantised weights lie in panels of outputs, and each has a scale for every block of inputs.
+// `kvfold/formats/weights.py` defines the layout.
+constexpr int kPanel = 16, kBlock = 32;
+constexpr int kMaxTaskOutputs = 96;
 
-// output = input * transposed weight + bias. All four are contiguous and of one dtype.
-struct Linear {
-  Codec dtype;
-  int32_t rows, inputs;
+// Float weights are [outputs, inputs], as PyTorch holds them.
+struct Matrix {
+  Codec format;
+  int32_t inputs;
   int64_t outputs;
-  const uint8_t *input, *weight, *bias;  // bias may be null
-  uint8_t* output;
+  const uint8_t* weight;
+  Rows bias;  // its data may be null
 };
 
 struct LinearKernel {
-  size_t (*scratch_bytes)(const Linear&);
-  // Converts the input into `scratch`, which is aligned to 64. All threads then read it.
-  void (*prepare)(const Linear&, void* scratch);
-  void (*run)(const Linear&, const void* scratch, int64_t first_output, int64_t stop_output);
+  // A row of input is prepared once, as the format wants it. It comes as floats, with zeros up to a whole block.
+  size_t (*row_bytes)(Codec format, int inputs);
+  void (*prepare)(Codec format, int inputs, const float* row, uint8_t* prepared);
+  // Up to kMaxTaskOutputs outputs from `first`, a multiple of kPanel. A row's sums do not depend on the other rows.
+  void (*multiply)(const Matrix&, const uint8_t* prepared, int rows, int64_t first, int count, const Rows& output);
 };
 
 }  // namespace kvfold

@@ -74,6 +74,7 @@ constexpr float kRounder = 12582912.0f;
 KVFOLD_INLINE Floats nearest(Floats x) { return (x + kRounder) - kRounder; }
 
 // `dot_pairs` adds, to each lane, the products of the two int16 that it has in `a` and in `b`.
+// `dot_quads` does so for four codes below 16 and four int8. After up to 8 calls, `finish_quads` gives the sums.
 // `maximum` and `minimum` give `b` if `a` is NaN.
 #if defined(__AVX512F__)
 
@@ -95,6 +96,11 @@ KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+KVFOLD_INLINE Ints dot_quads(Ints sum, Words codes, Words b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(b));
+  return sum;
+}
+KVFOLD_INLINE Ints finish_quads(Ints sum) { return sum; }
 
 #elif defined(__AVX2__)
 
@@ -128,6 +134,12 @@ KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
   asm volatile("" : "+x"(sum));
   return sum;
 }
+KVFOLD_INLINE Ints dot_quads(Ints sum, Words codes, Words b) {
+  sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)b));
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
+KVFOLD_INLINE Ints finish_quads(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
 #elif defined(KVFOLD_NEON)
 
@@ -149,6 +161,11 @@ KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
   const int32x4_t x = (int32x4_t)a, y = (int32x4_t)b;
   return vmlal_s16(vmlal_s16(sum, vmovn_s32(x), vmovn_s32(y)), vshrn_n_s32(x, 16), vshrn_n_s32(y, 16));
 }
+KVFOLD_INLINE Ints dot_quads(Ints sum, Words codes, Words b) {
+  const int16x8_t x = (int16x8_t)codes, y = (int16x8_t)b;
+  return (Ints)vmlal_s8(vmlal_s8((int16x8_t)sum, vmovn_s16(x), vmovn_s16(y)), vshrn_n_s16(x, 8), vshrn_n_s16(y, 8));
+}
+KVFOLD_INLINE Ints finish_quads(Ints sum) { return vpaddlq_s16((int16x8_t)sum); }
 
 #else
 
@@ -181,6 +198,11 @@ KVFOLD_INLINE Halves load_bytes(const void* from) {
 KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
   return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
+KVFOLD_INLINE Ints dot_quads(Ints sum, Words codes, Words b) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(codes >> shift & 0xffu) * ((Ints)(b << (24 - shift)) >> 24);
+  return sum;
+}
+KVFOLD_INLINE Ints finish_quads(Ints sum) { return sum; }
 
 #endif
 

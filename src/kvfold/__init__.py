@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvfold.hf.prefill import prefill
     from kvfold.hf.prefix_store import PrefixStore
     from kvfold.hf.stats import CacheStats
+    from kvfold.hf.weights import quantize_weights
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
     from kvfold.storage.checkpoints.scales import read_fp8_scales
 
@@ -44,6 +45,7 @@ _HOMES = {
     "detach": "hf.attach",
     "gated_delta_rule": "cache.delta_rule",
     "prefill": "hf.prefill",
+    "quantize_weights": "hf.weights",
     "read_fp8_scales": "storage.checkpoints.scales",
 }
 
@@ -76,6 +78,7 @@ __all__ = [
     "detach",
     "gated_delta_rule",
     "prefill",
+    "quantize_weights",
     "read_fp8_scales",
 ]
 

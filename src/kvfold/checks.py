@@ -43,9 +43,13 @@ def has_data(x: Any) -> bool:
         return False
 
 
-def refuse_tracing() -> None:
+def is_tracing() -> bool:
     """A trace records PyTorch's operations, and would replay an empty output in the place of a kernel's."""
-    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    return bool(torch._C._get_tracing_state() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY))
+
+
+def refuse_tracing() -> None:
+    if is_tracing():
         raise InvalidInput("kvfold's kernels cannot be traced. Call them outside torch.jit.trace and make_fx.")
 
 

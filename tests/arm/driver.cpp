@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "attention/schedule.h"
-#include "runtime.h"
+#include "linear/schedule.h"
 
 using namespace kvfold;
 
@@ -56,15 +56,12 @@ static void delta(const DeltaKernel& kernel, const std::vector<int>& n) {
   for (const Rows& rows : {output, state}) fwrite(rows.data, rows.head_stride, 1, stdout);
 }
 
-static void linear(const LinearKernel& kernel, const std::vector<int>& n) {
-  const Codec dtype = Codec(n[0]);
-  const int rows = n[1], inputs = n[2], outputs = n[3];
-  const Rows x = read(dtype, 1, rows, inputs), weight = read(dtype, 1, outputs, inputs), bias = read(dtype, 1, 1, outputs);
+static void linear(const std::vector<int>& n) {
+  const Codec dtype = Codec(n[0]), format = Codec(n[1]);
+  const int rows = n[2], inputs = n[3], outputs = n[4], weight_bytes = n[5];
+  const Rows x = read(dtype, 1, rows, inputs), weight = read(Codec::f16, 1, 1, weight_bytes / 2), bias = read(dtype, 1, 1, outputs);
   const Rows output = allocate(dtype, 1, rows, outputs);
-  const Linear layer{dtype, rows, inputs, outputs, x.data, weight.data, bias.data, output.data};
-  uint8_t* scratch = thread_scratch(kernel.scratch_bytes(layer));
-  kernel.prepare(layer, scratch);
-  kernel.run(layer, scratch, 0, outputs);
+  run_linear({format, inputs, outputs, weight.data, bias}, x, rows, output);
   fwrite(output.data, output.head_stride, 1, stdout);
 }
 
@@ -75,5 +72,5 @@ int main(int count, char** arguments) {
   select_build(build);
   if (kernel == "attend") attend(sizes);
   else if (kernel == "delta") delta(current_build().delta, sizes);
-  else linear(current_build().linear, sizes);
+  else linear(sizes);
 }

@@ -16,6 +16,7 @@ from kvfold.backends import load_backend
 from kvfold.backends.base import Span, Write
 from kvfold.cache.segment import decode_span
 from kvfold.formats import CODECS, Layout, codec_for
+from kvfold.formats.weights import pack_weight, unpack_rows
 
 pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="emulation is for x86-64 hosts"),
@@ -87,9 +88,14 @@ def test_delta_rule(driver, name, tokens, key_width, value_width, per_channel):
     assert relative_error(result.view(torch.float32), torch.cat([x.flatten() for x in expected])) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_linear_layer(driver, name, dtype):
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((7, 75), (70, 75), (70,)))
-    number = list(CODECS.values()).index(codec_for("exact", dtype))
-    result = driver([name, "linear", number, 7, 75, 70], [x, weight, bias]).view(dtype).view(7, 70)
-    assert relative_error(result, x.double() @ weight.double().T + bias) < 1e-6 + torch.finfo(dtype).eps / 2
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [*((x, 0) for x in DTYPES), (torch.float32, 8), (torch.float32, 4)], ids=str
+)
+def test_linear_layer(driver, name, dtype, bits):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((11, 75), (70, 75), (70,)))
+    stored = pack_weight(weight, bits) if bits else weight
+    weight = unpack_rows(stored, bits, torch.arange(70), 75) if bits else weight
+    numbers = [list(CODECS.values()).index(codec_for(x, dtype)) for x in ("exact", f"int{bits}" if bits else "exact")]
+    result = driver([name, "linear", *numbers, 11, 75, 70, stored.nbytes], [x, stored, bias]).view(dtype).view(11, 70)
+    limit = {0: 1e-6 + torch.finfo(dtype).eps / 2, 8: 5e-5, 4: 0.01}[bits]
+    assert relative_error(result, x.double() @ weight.double().T + bias) < limit

@@ -1,30 +1,39 @@
 """Linear layers, against a float64 product."""
 
+import gguf
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import DTYPES
+from oracle import DTYPES, relative_error
 
 from kvfold import _native
 from kvfold.backends import load_backend
-from kvfold.backends.cpu.linear import MAX_ROWS, linear
+from kvfold.backends.cpu.decoder import try_linear
+from kvfold.formats.weights import pack_weight, unpack_rows
+
+GGUF_TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
+ROWS = st.one_of(st.integers(1, 20), st.integers(90, 200))
 
 
 @pytest.fixture(autouse=True)
 def _as_in_a_pass():
     load_backend("cpu", torch.device("cpu"))  # finds the threads
-    with torch.no_grad():
-        yield
 
 
-def multiply(x, weight, bias=None):
+def multiply(x, weight, bias=None, bits=0):
     output = x.new_full((len(x), len(weight)), torch.nan)
-    _native.linear(x, weight, bias, output)
+    _native.linear(x, pack_weight(weight, bits) if bits else weight, bias, output, bits)
     return output
 
 
-@given(st.sampled_from(DTYPES), st.integers(1, MAX_ROWS), st.integers(1, 300), st.integers(1, 300), st.booleans())
+def rounded_by_gguf(weight, bits):
+    whole = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % 32)).numpy()
+    kind = GGUF_TYPES[bits]
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(whole, kind), kind))[:, : weight.shape[1]]
+
+
+@given(st.sampled_from(DTYPES), ROWS, st.integers(1, 300), st.integers(1, 300), st.booleans())
 def test_any_shape(build, dtype, rows, inputs, outputs, biased):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
     expected = x.double() @ weight.double().T + bias.double() * biased
@@ -32,15 +41,55 @@ def test_any_shape(build, dtype, rows, inputs, outputs, biased):
     torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_row_does_not_depend_on_the_batch_or_the_threads(build, dtype):
-    x, weight = torch.randn(11, 1030).to(dtype), torch.randn(4099, 1030).to(dtype)
+@given(st.sampled_from([8, 4]), st.sampled_from(DTYPES), st.integers(1, 200), st.integers(1, 70))
+def test_weights_are_rounded_as_gguf_rounds_them(bits, dtype, inputs, outputs):
+    weight = (torch.randn(outputs, inputs) * torch.rand(outputs, 1).round(decimals=1)).to(dtype)
+    decoded = unpack_rows(pack_weight(weight, bits), bits, torch.arange(outputs), inputs)
+    assert torch.equal(decoded, rounded_by_gguf(weight, bits))
+
+
+@given(st.sampled_from([8, 4]), st.sampled_from(DTYPES), ROWS, st.integers(1, 300), st.integers(1, 300))
+def test_quantised_weights_of_any_shape(build, bits, dtype, rows, inputs, outputs):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
+    rounded = rounded_by_gguf(weight, bits).double()
+    # Five deviations of what rounding the input costs.
+    allowed = 5 * float(x.abs().max()) / (32767 if bits == 8 else 127) / 12**0.5 * float(rounded.norm(dim=1).max())
+    expected, rounding = x.double() @ rounded.T + bias, torch.finfo(dtype).eps / 2
+    torch.testing.assert_close(multiply(x, weight, bias, bits).double(), expected, rtol=rounding, atol=allowed + 1e-3)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_largest_sums_do_not_overflow(build, bits):
+    x, weight = torch.tensor([[1.0], [-1.0]]).repeat(5, 64), torch.tensor([[1.0], [-1.0]]).repeat(8, 64)
+    weight[:, ::32] *= -1
+    assert relative_error(multiply(x, weight, bits=bits), x @ rounded_by_gguf(weight, bits).T) < 1e-5
+
+
+@given(st.sampled_from(DTYPES), st.integers(1, 100), st.integers(1, 40))
+def test_an_embedding_is_read_by_rows(build, dtype, width, count):
+    weight, rows, output = (
+        torch.randn(count, width),
+        torch.randint(count, (2, 3)),
+        torch.empty(2, 3, width, dtype=dtype),
+    )
+    _native.decode_rows(pack_weight(weight, 8), count, rows, output)
+    assert torch.equal(output, rounded_by_gguf(weight, 8)[rows].to(dtype))
+    for wrong in (-1, count):
+        with pytest.raises(IndexError):
+            _native.decode_rows(pack_weight(weight, 8), count, torch.full_like(rows, wrong), output)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [*((x, 0) for x in DTYPES), (torch.float32, 8), (torch.float32, 4)], ids=str
+)
+def test_a_row_does_not_depend_on_the_batch_or_the_threads(build, dtype, bits):
+    x, weight = torch.randn(11, 1030).to(dtype), torch.randn(515, 1030).to(dtype)
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(3)
-        together = multiply(x, weight)
+        together = multiply(x, weight, bits=bits)
         torch.set_num_threads(1)
-        alone = torch.cat([multiply(row[None], weight) for row in x])
+        alone = torch.cat([multiply(row[None], weight, bits=bits) for row in x])
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(together, alone)
@@ -54,13 +103,11 @@ def test_what_is_not_finite_stays_in_its_row_and_column(build, dtype):
     torch.testing.assert_close(multiply(x, weight), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_many_narrow_rows_are_multiplied_in_parts(dtype):
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2, MAX_ROWS, 1030), (4099, 1030), (4099,)))
-    actual = linear(x, weight, bias)
-    assert actual.dtype == dtype
-    expected = x.double() @ weight.double().T + bias
-    torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-3)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_rounding_does_not_hide_an_input_that_is_not_finite(build, bits):
+    x = torch.ones(3, 70)
+    x[0, 40], x[2, 69] = torch.nan, torch.inf
+    assert multiply(x, torch.ones(6, 70), bits=bits).isfinite().sum(1).tolist() == [0, 6, 0]
 
 
 X, WEIGHT, BIAS = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)
@@ -77,26 +124,23 @@ X, WEIGHT, BIAS = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)
         (X, WEIGHT[0], None),
         (X, WEIGHT[:0], None),
         (X[:0], WEIGHT, None),
-        (X.repeat(MAX_ROWS, 1, 1), WEIGHT, BIAS),
+        (X.repeat(99, 1, 1), WEIGHT, BIAS),
         (X.double(), WEIGHT.double(), None),
         (X._neg_view(), WEIGHT, None),
         (X[0], WEIGHT.to_sparse(), None),
         (X, WEIGHT, torch.randn(10)[::2]),
     ],
 )
-def test_other_calls_give_pytorchs_result(arguments):
-    torch.testing.assert_close(linear(*arguments), torch.nn.functional.linear(*arguments))
+def test_a_call_gets_pytorchs_result_or_is_left_to_it(arguments):
+    if (output := try_linear(*arguments)) is not None:
+        torch.testing.assert_close(output, torch.nn.functional.linear(*arguments))
 
 
-def test_gradients_autocast_and_errors_are_left_to_pytorch():
-    with torch.enable_grad():
-        assert linear(X, torch.nn.Parameter(WEIGHT), None).requires_grad
-    with torch.autocast("cpu"):
-        assert linear(X, WEIGHT, None).dtype == torch.bfloat16
-    assert linear(X.to("meta"), WEIGHT.to("meta"), None).is_meta
-    for x in (X.half(), torch.ones(2, 4), torch.ones(())):
-        with pytest.raises(RuntimeError):
-            linear(x, WEIGHT, None)
+def test_errors_are_left_to_pytorch():
+    assert try_linear(X, torch.nn.Parameter(WEIGHT), BIAS) is not None
+    assert try_linear(X.to("meta"), WEIGHT.to("meta"), None) is None
+    for x in (X.half(), torch.ones(2, 4), torch.ones(()), "x"):
+        assert try_linear(x, WEIGHT, None) is None
 
 
 @pytest.mark.parametrize(
@@ -106,7 +150,10 @@ def test_gradients_autocast_and_errors_are_left_to_pytorch():
         {"input": torch.ones(0, 8)},
         {"input": X.half()},
         {"input": X.transpose(0, 1)},
-        {"input": torch.ones(MAX_ROWS + 1, 8), "output": torch.ones(MAX_ROWS + 1, 5)},
+        {"bits": 8},
+        {"bits": 8, "weight": pack_weight(WEIGHT, 4)},
+        {"bits": 3, "weight": pack_weight(WEIGHT, 4)},
+        {"bits": 4, "weight": pack_weight(WEIGHT, 4), "bias": None, "output": torch.ones(6, 17)},
         {"weight": WEIGHT[0]},
         {"weight": WEIGHT[:, :0]},
         {"weight": WEIGHT.int()},

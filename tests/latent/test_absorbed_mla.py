@@ -50,6 +50,7 @@ def test_only_the_first_pass_expands_anything(family, format, monkeypatch):
             expanded.append(x.shape[-2])
         return linear(x, weight, bias)
 
+    monkeypatch.setenv("KVFOLD_NO_LINEAR", "1")
     monkeypatch.setattr(nn.functional, "linear", watched)
     monkeypatch.setattr("kvfold.cache.history.History.decode", None)
     cache = kvfold.Cache(model, format, backend="cpu")

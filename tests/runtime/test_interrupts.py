@@ -1,5 +1,6 @@
 """An interrupt at any point reaches the caller, changes nothing, leaks nothing and leaves no lock held."""
 
+import gc
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +103,7 @@ def test_an_interrupt_at_every_line(name):
 def test_real_signals(name, count):
     make, generator = CASES[name](), random.Random(0)
     before, after = ends(make)
+    gc.collect()  # other tests' garbage has finalisers, which would swallow a signal
     case, began = make(), time.perf_counter()
     case.run()
     span, interrupted = time.perf_counter() - began, 0

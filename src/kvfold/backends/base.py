@@ -12,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvfold.backends.blocks import Decoder
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory
 from kvfold.formats import Layout
 
 Ids = NDArray[np.int32]
 Counts = NDArray[np.int64]
-LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+LinearKernel = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 
 
 class Write(NamedTuple):
@@ -116,6 +117,10 @@ class PreparedStep(Protocol):
 class Backend(Protocol):
     name: str
 
+    @property
+    def decoder(self) -> Decoder | None:
+        """What runs whole decoder blocks, if it has that."""
+
     def new_memory(self, layout: Layout) -> Memory: ...
 
     def append(self, memory: Memory, table: Ids, stored: Counts, write: Write) -> int:
@@ -130,7 +135,7 @@ class Backend(Protocol):
     def prepare(self, plan: Plan) -> PreparedStep: ...
 
     def linear_kernel(self, rows: int) -> LinearKernel | None:
-        """A faster `torch.nn.functional.linear` for inputs of so many rows, if it has one."""
+        """A faster `torch.nn.functional.linear` for inputs of so many rows. That gives None where it cannot run."""
 
     def delta_rule(self, call: DeltaCall, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output in v's dtype and a new float32 state, both contiguous. The call has rows and tokens."""

@@ -1,5 +1,6 @@
 """Page memory in slabs: growing copies nothing, and free memory goes back to the system."""
 
+import math
 import mmap
 import weakref
 from collections.abc import Callable, Iterator
@@ -104,13 +105,24 @@ def _copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows:
         target[target_rows] = source[source_rows]
 
 
-def _map_slab(huge: bool) -> Slab:
+def map_bytes(shape: tuple[int, ...]) -> Tensor:
+    """For what every step reads from end to end. In huge pages where it fills them, since that is faster."""
+    size = math.prod(shape)
+    with torch.inference_mode(False):
+        slab = _map_slab(False, size)
+        assert slab.region is not None
+        if size >= _HUGE_PAGE:
+            _advise(slab.region, "MADV_HUGEPAGE", slab.offset, size // _HUGE_PAGE * _HUGE_PAGE)
+        return torch.frombuffer(slab.region, dtype=torch.uint8, count=size, offset=slab.offset).view(shape)
+
+
+def _map_slab(huge: bool, size: int = _HUGE_PAGE) -> Slab:
     """Straight from the system, because malloc would keep freed slabs resident."""
-    region = mmap.mmap(-1, 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
     _advise(region, "MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE")
-    return Slab(whole[start : start + _HUGE_PAGE], region, start)
+    return Slab(whole[start : start + size], region, start)
 
 
 def _advise(region: mmap.mmap, advice: str, *extent: int) -> None:

@@ -9,8 +9,10 @@ from kvfold.errors import BackendUnavailable, UnsupportedModel
 from kvfold.hf import generate, internals, latent, recurrent
 from kvfold.hf.forward import forward
 from kvfold.hf.model import architecture, is_latent, outer_model, pretrained_modules, text_config
-from kvfold.hf.overrides import LinearOverride, ModelOverride, override, restore
-from kvfold.hf.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, probe
+from kvfold.hf.native import decoder_layers
+from kvfold.hf.overrides import LinearOverride, ModelOverride, NativeOverride, override, restore
+from kvfold.hf.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, convert, probe
+from kvfold.hf.structure import recognisable
 from kvfold.hf.tokens import placeholder_ids
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,7 +48,11 @@ def attach(model: Model) -> Model:
             if is_latent(part):
                 override(part, internals.EXPAND_METHOD, latent.expand_kv)
             if type(part) is nn.Linear and "forward" not in vars(part):
-                override(part, "forward", nn.Linear.forward, LinearOverride)
+                override(part, "forward", None, LinearOverride)
+        decoder, layers = decoder_layers(outer)
+        for part in (x for root in (*layers, decoder._modules.get("norm")) if root for x in recognisable(root)):
+            if "forward" not in vars(part):
+                override(part, "forward", None, NativeOverride)
         recurrent.install(outer)
         _try_two_tokens(outer)
     except BaseException:
@@ -70,6 +76,7 @@ def detach(model: Model) -> Model:
 
 def _override_model(model: PreTrainedModel, attachment: Attachment) -> None:
     override(model, "forward", forward, ModelOverride)
+    override(model, "_apply", convert, ModelOverride)
     if model.can_generate():
         override(model, "generate", generate.generate, ModelOverride)
         if hasattr(attachment.config, "original_max_position_embeddings"):

@@ -1,6 +1,6 @@
 """The attention and mask functions of an attached model. Only here are keys, values and rotated queries all present."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -99,19 +99,19 @@ def _paged_attention(
 
 
 def mask_or_eager(**options: Any) -> Any:
-    return _paged_mask(**options) if isinstance(options["kv_length"], PagedLength) else eager_mask(**options)
+    return _checked_mask(**options) if isinstance(options["kv_length"], PagedLength) else eager_mask(**options)
 
 
 def mask_or_sdpa(**options: Any) -> Any:
     if isinstance(options["kv_length"], PagedLength):
-        return _paged_mask(**options)
+        return _checked_mask(**options)
     # With this, a missing mask always means causal from the lower right.
     if options["q_length"] not in (1, options["kv_length"]):
         options["allow_is_causal_skip"] = False
     return sdpa_mask(**options)
 
 
-def _paged_mask(
+def _checked_mask(
     batch_size: int,
     q_length: int,
     mask_function: Callable[..., Any] = causal_mask_function,
@@ -119,7 +119,6 @@ def _paged_mask(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Tensor:
-    """A 4-D mask with no elements, which survives slicing and moving. Its shape carries the window."""
     window = local_size or 0
     is_plain = options.get("allow_is_causal_skip", True) and (
         local_size is not None or mask_function is causal_mask_function
@@ -127,7 +126,24 @@ def _paged_mask(
     if not is_plain:
         window = options["kv_length"].window
         _require_causal(batch_size, q_length, window, mask_function, device, options)
-    return torch.empty(batch_size, 1 + window, q_length, 0, dtype=torch.bool, device=device)
+    return paged_mask(batch_size, q_length, window, device)
+
+
+def paged_mask(rows: int, queries: int, window: int, device: torch.device | str = "cpu") -> Tensor:
+    """A 4-D mask with no elements, which survives slicing and moving. Its shape carries the window."""
+    return torch.empty(rows, 1 + window, queries, 0, dtype=torch.bool, device=device)
+
+
+def is_plain_call(options: Mapping[str, Any], window: int) -> bool:
+    """Whether a layer's keywords ask for causal attention and nothing else."""
+    mask = options.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.shape[1::2] != (1 + window, 0):
+        return False
+    tensors = {name for name, value in options.items() if isinstance(value, Tensor)} - {
+        "attention_mask",
+        "hidden_states",
+    }
+    return tensors <= _IRRELEVANT and not options.get("output_attentions") and options.get("is_causal") is not False
 
 
 def _require_causal(
@@ -155,8 +171,8 @@ def _require_causal(
             )
 
 
-def register() -> None:
-    AttentionInterface.register("kvfold_sdpa", paged_or_sdpa)
-    AttentionInterface.register("kvfold_eager", paged_or_eager)
-    AttentionMaskInterface.register("kvfold_sdpa", mask_or_sdpa)
-    AttentionMaskInterface.register("kvfold_eager", mask_or_eager)
+# On import, which unpickling an attached model also does.
+AttentionInterface.register("kvfold_sdpa", paged_or_sdpa)
+AttentionInterface.register("kvfold_eager", paged_or_eager)
+AttentionMaskInterface.register("kvfold_sdpa", mask_or_sdpa)
+AttentionMaskInterface.register("kvfold_eager", mask_or_eager)

@@ -83,7 +83,7 @@ class Cache(PassCache):
         return _bytes_of(self._rows)
 
     def stats(self) -> CacheStats:
-        return describe(self._settings, self._rows, self.nbytes, self._backend)
+        return describe(self._settings, self._rows, self.nbytes, self._backend, self._ran)
 
     def held_positions(self, layer: int, row: int = 0) -> list[Tensor]:
         """For each KV head of a layer, the places among the row's real tokens of those that it holds."""

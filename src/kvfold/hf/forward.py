@@ -14,7 +14,6 @@ from kvfold.cache.sequence import Sequence
 from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.checks import has_data, refuse_tracing
 from kvfold.errors import InvalidInput, forget_locals
-from kvfold.hf import attention
 from kvfold.hf.cache import Cache
 from kvfold.hf.model import check_context
 from kvfold.hf.overrides import Method
@@ -29,8 +28,6 @@ from kvfold.storage.cache_file import Rows
 _HOW_TO_CONTINUE = (
     "Pass the cached tokens followed by at least one new one, or crop() or reset() the cache to a shared prefix."
 )
-
-attention.register()  # on import, which unpickling an attached model also does
 
 
 def find_cache(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Cache | None:
@@ -79,7 +76,7 @@ def _run(model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs:
 
     def use(step: Step) -> Any:
         call = (lambda: stock(*args, **kwargs)) if args else (lambda: stock(**inputs))
-        output = run_pass(ForwardPass(cache, step, count, tokens, columns, real), call)
+        output = run_pass(model, ForwardPass(cache, step, count, tokens, columns, real), call)
         new[0].sequences.extend(step.commit())
         return output
 

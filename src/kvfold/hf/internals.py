@@ -1,5 +1,6 @@
 """Every name of transformers that kvfold relies on and that is not its public interface."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ try:
     from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL as MEDIA_INPUTS
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+    from transformers.utils import output_capturing
 except ImportError as error:
     raise _changed(error) from error
 
@@ -45,11 +47,45 @@ DELTA_LAYERS = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGat
 DELTA_RULES = ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "chunk_kda", "fused_recurrent_kda")
 DELTA_CONVOLUTION = "causal_conv1d_forward"
 
+# For each kind of module that can run as blocks: the names that its `forward` has to use, and all that it may.
+_LAYER = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
+_ATTENTION = {"ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb", "head_dim", "layer_idx", "o_proj", "scaling", "update"}
+BLOCK_NAMES = {
+    kind: (needed, needed | set(optional.split()))
+    for kind, needed, optional in (
+        (
+            "layer",
+            _LAYER,
+            "pre_feedforward_layernorm post_feedforward_layernorm residual_multiplier resid_attn_dropout "
+            "resid_mlp_dropout",
+        ),
+        (
+            "attention",
+            _ATTENTION,
+            "q_proj k_proj v_proj qkv_proj q_norm k_norm num_attention_heads num_key_value_heads sliding_window "
+            "attn_logit_softcapping attention_dropout training config _attn_implementation get_interface "
+            "eager_attention_forward getattr contiguous reshape shape transpose view",
+        ),
+        ("mlp", {"down_proj"}, "act_fn gate_proj up_proj activation_fn gate_up_proj chunk"),
+        ("norm", {"weight"}, "dtype float32 mean pow rsqrt to torch variance_epsilon _norm float type_as"),
+    )
+}
+# All that a model's `forward` may use, if it only passes each layer's output to the next.
+DECODER_NAMES = {
+    *("BaseModelOutputWithPast", "DynamicCache", "ValueError", "arange", "config", "device", "dict", "embed_tokens"),
+    *("embedding_multiplier", "enumerate", "get_seq_length", "has_sliding_layers", "isinstance", "layer_types", "set"),
+    *("layers", "norm", "num_hidden_layers", "rotary_emb", "shape", "sliding_window", "torch", "unsqueeze"),
+    *("create_causal_mask", "create_sliding_window_causal_mask", "use_bidirectional_attention"),
+    *("create_bidirectional_mask", "create_bidirectional_sliding_window_mask"),
+}
+ROPE_FUNCTION = "apply_rotary_pos_emb"
+
 
 def check_internals(model: Any, config: Any) -> None:
     for owner, names in (
         (type(model), ("_can_set_attn_implementation", "_supports_sdpa")),
         (config, ("_attn_implementation", "_attn_implementation_internal")),
+        (output_capturing, ("_active_collector",)),
         (transformers.GenerationMixin, (POSITIONS_METHOD,)),
     ):
         if missing := [name for name in names if not hasattr(owner, name)]:
@@ -88,6 +124,24 @@ def routed_functions(layer: nn.Module) -> dict[str, Any]:
 
 def routed_name(function: Any) -> str:
     return getattr(function, "kernel_layer_name", "")
+
+
+def code_namespace(module: nn.Module) -> dict[str, Any]:
+    namespace: dict[str, Any] = inspect.unwrap(type(module).forward).__globals__
+    return namespace
+
+
+def rope_function(attention: nn.Module) -> Any:
+    return code_namespace(attention).get(ROPE_FUNCTION)
+
+
+def is_capturing_hook(hook: Any) -> bool:
+    """transformers leaves these on the layers after the first call that asks for hidden states."""
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+def is_capturing_outputs() -> bool:
+    return bool(output_capturing._active_collector.get())
 
 
 def execution_device(module: nn.Module) -> Any:

@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +21,11 @@ class Override:
     pickling. It does not keep the module alive, because a cycle would hold the weights until the next collection.
     """
 
-    def __init__(self, module: nn.Module, name: str, function: Method, previous: Method | None) -> None:
+    def __init__(self, module: nn.Module, name: str, function: Any, previous: Method | None) -> None:
         self._module, self._function, self.previous = weakref.ref(module), function, previous
         self.__name__ = name
 
-    @property
+    @cached_property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.previous or getattr(type(self._module()), self.__name__).__get__(self._module()))
 
@@ -83,12 +83,25 @@ class LinearOverride(Override):
     def __call__(self, input: Tensor) -> Tensor:
         layer: Any = self._module()
         forward = None if torch.compiler.is_compiling() else running.forward
-        if forward is None or forward.linear is None or type(layer) is not nn.Linear:
-            return type(layer).forward(layer, input)  # type: ignore[no-any-return]
-        return forward.linear(input, layer.weight, layer.bias)
+        if forward and forward.linear and type(layer) is nn.Linear and not torch.is_autocast_enabled("cpu"):
+            output = None if torch.is_grad_enabled() else forward.linear(input, layer.weight, layer.bias)
+            if output is not None:
+                return output
+        return type(layer).forward(layer, input)  # type: ignore[no-any-return]
 
 
-def override(module: nn.Module, name: str, function: Method, kind: type[Override] = Override) -> None:
+class NativeOverride(Override):
+    """Offers the running pass's native runner a decoder layer, or a part of one."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        forward = None if torch.compiler.is_compiling() else running.forward
+        if forward and forward.runner and (output := forward.runner.run(forward, module, args, kwargs)) is not None:
+            return output
+        return type(module).forward(module, *args, **kwargs)
+
+
+def override(module: nn.Module, name: str, function: Method | None, kind: type[Override] = Override) -> None:
     previous = vars(module).get(name)
     if not isinstance(previous, Override):
         vars(module)[name] = kind(module, name, function, previous)

@@ -31,6 +31,7 @@ class ForwardPass:
         self.packing = None if real is None else Packing(real)
         self.updated: set[int] = set()
         self.linear: LinearKernel | None = None
+        self.runner: Any = None  # a `NativePass`, if layers may run natively
         self.piece: Piece | None = None  # that a recurrent layer is running, with its state and convolution inputs
         self.piece_state: Any = None
         self.piece_inputs: Any = None
@@ -84,6 +85,7 @@ class PassCache(transformers.Cache):
     """The part of a cache that a model calls. It holds nothing, and answers from the running pass."""
 
     _drafting = Drafting()
+    _ran: tuple[str | None, str | None] = None, None  # what ran the last pass, and why not all of it was native
 
     def __init__(self, model: Architecture) -> None:
         self._architecture, owner = model, weakref.proxy(self)  # weak, so that dropping a cache frees it at once

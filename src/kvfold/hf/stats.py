@@ -1,6 +1,6 @@
 """What a cache reports about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +20,9 @@ class CacheStats:
     fp8_scales: str | None  # "checkpoint", "given" or "dynamic"; None without FP8
     format: str
     backend: str
+    # These two are about the last pass, and not about what the cache holds.
+    runner: str | None = field(default=None, compare=False)  # "native", "transformers" or "mixed"
+    fallback_reason: str | None = field(default=None, compare=False)  # why it was not "native"
 
     def __repr__(self) -> str:
         parts = [f"{self.tokens_seen:,} tokens seen, {self.tokens_held:,} held", readable_bytes(self.nbytes)]
@@ -36,7 +39,9 @@ class CacheStats:
         return ", ".join([*parts, f"{self.format} on the {self.backend} backend"])
 
 
-def describe(settings: Settings, rows: Rows, nbytes: int, backend: str) -> CacheStats:
+def describe(
+    settings: Settings, rows: Rows, nbytes: int, backend: str, ran: tuple[str | None, str | None]
+) -> CacheStats:
     histories, (keys, values) = [x for sequence in rows.sequences for x in sequence.histories], settings.format
     uncompressed = len(rows.sequences) * settings.snapshots.row_bytes
     for history in histories:
@@ -56,4 +61,6 @@ def describe(settings: Settings, rows: Rows, nbytes: int, backend: str) -> Cache
         fp8_scales=settings.scales_source,
         format=keys if keys == values else f"{keys} keys and {values} values",
         backend=histories[0].spec.body.backend.name if histories else backend,
+        runner=ran[0],
+        fallback_reason=ran[1],
     )

@@ -1,5 +1,6 @@
 """Runs steps on an attached model."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from kvfold.cache.spec import Geometry
 from kvfold.errors import InvalidInput
 from kvfold.hf import internals
 from kvfold.hf.model import architecture, input_device, last_logits_only
+from kvfold.hf.native import NativeModel, NativePass, current
 from kvfold.hf.running import NOT_ATTACHED, ForwardPass, PassCache
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.replay import score_by_replay
@@ -40,6 +42,7 @@ class Attachment:
     placeholders: list[int]  # the ids that stand for images, video or audio
     geometries: dict[int, Geometry] = field(default_factory=dict)
     probed_as: object = None  # what those depend on
+    native: NativeModel = field(default_factory=NativeModel)
 
 
 def attachment_of(model: nn.Module) -> Attachment:
@@ -83,12 +86,39 @@ def with_step(
             step.close()
 
 
-def run_pass(forward: ForwardPass, call: Callable[[], Result]) -> Result:
-    step = forward.step
-    if step.geometries and os.environ.get("KVFOLD_NO_LINEAR") != "1" and nn.Linear.forward is _STOCK_LINEAR:
-        backend = step.settings.pools.backend(next(iter(step.geometries.values())).device)
-        forward.linear = backend.linear_kernel(forward.shape[0] * forward.shape[1])
-    return forward.run(call)
+def run_pass(model: PreTrainedModel, forward: ForwardPass, call: Callable[[], Result]) -> Result:
+    """Lends the pass whatever its backend has for the model's layers, and runs it."""
+    step, attachment = forward.step, attachment_of(model)
+    backends = {step.settings.pools.backend(device) for device in {x.device for x in step.geometries.values()}}
+    backend, reason = next(iter(backends), None), None
+    if os.environ.get("KVFOLD_NO_LINEAR") == "1":
+        reason = "KVFOLD_NO_LINEAR is set."
+    elif backend is None or backend.decoder is None or len(backends) > 1:
+        reason = "Only the cpu backend runs a model's layers."
+    else:
+        forward.linear = backend.linear_kernel(math.prod(forward.shape)) if nn.Linear.forward is _STOCK_LINEAR else None
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            reason = "Gradients or autocast are on. Run the model under torch.no_grad(), without autocast."
+        elif nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+            reason = "A hook is registered for all modules."
+        else:
+            attachment.native = current(attachment.native, model, backend.decoder)
+            forward.runner = NativePass(attachment.native, backend.decoder)
+    result = forward.run(call)
+    forward.cache._ran = forward.runner.outcome() if forward.runner else ("transformers", reason)
+    return result
+
+
+def forget_weights(model: nn.Module) -> None:
+    """Lets go of the tensors that native blocks read, which the model may be about to replace."""
+    if (attachment := vars(model).get(ATTACHMENT)) is not None:
+        attachment.native = NativeModel()
+
+
+def convert(model: PreTrainedModel, stock: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """Stands in for the method behind `to`, `half` and the like."""
+    forget_weights(model)
+    return stock(*args, **kwargs)
 
 
 def probe(model: PreTrainedModel) -> dict[int, Geometry]:
@@ -149,5 +179,7 @@ def _run_packed(model: PreTrainedModel, step: Step, logits_at: list[int] | None 
         inputs["logits_to_keep"] = torch.tensor(wanted, dtype=torch.long, device=device)
     cache = PassCache(step.settings.model)
     forward = ForwardPass(cache, step, 1, total, 0, None)
-    output: Tensor = run_pass(forward, lambda: model(**inputs, cache=cache, use_cache=True, return_dict=True))[0][0]
+    output: Tensor = run_pass(model, forward, lambda: model(**inputs, cache=cache, use_cache=True, return_dict=True))[
+        0
+    ][0]
     return output if is_sliced else output[wanted]

@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
 from kvfold.backends.base import Asking, Counts, Ids, Job, LinearKernel, Plan, Softmax, Write
-from kvfold.backends.cpu.linear import is_faster, linear
+from kvfold.backends.cpu.decoder import NativeDecoder, try_linear
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory, Slab
 from kvfold.errors import BackendUnavailable, InvalidInput
@@ -42,6 +42,7 @@ class NativeMemory(Memory):
 
 class NativeBackend:
     name = "cpu"
+    decoder = NativeDecoder()
 
     def new_memory(self, layout: Layout) -> Memory:
         return NativeMemory(layout)
@@ -72,7 +73,7 @@ class NativeBackend:
         return output, final
 
     def linear_kernel(self, rows: int) -> LinearKernel | None:
-        return linear if is_faster(rows) else None
+        return try_linear if self.decoder.is_faster(rows, False) else None
 
 
 class NativeStep:

@@ -15,6 +15,7 @@ from kvfold.formats import Layout
 
 class TorchBackend:
     name = "torch"
+    decoder = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -1,0 +1,147 @@
+#include "block.h"
+
+#include <algorithm>
+
+namespace kvfold {
+namespace {
+
+// Takes up to kRowsAtOnce tokens at a time through a block, in floats that are allocated once.
+class Pass {
+ public:
+  Pass(const DecoderBlock& block, int64_t tokens) : build(current_build()), block_(block) {
+    const int64_t most = std::min<int64_t>(tokens, kRowsAtOnce);
+    const int middle = block.inward.empty() ? 0 : block.outward.inputs;
+    narrow_ = padded(std::max(block.width, middle));
+    wide_ = padded(std::max<int64_t>(block.inward_outputs(), block.width));
+    size_t prepared = 0;
+    if (middle) prepared = std::max(row_bytes(block.inward[0]), row_bytes(block.outward));
+    floats_ = reinterpret_cast<float*>(thread_scratch(most * (4 * (narrow_ + wide_) + prepared)));
+    products_ = floats_ + most * narrow_;
+    prepared_ = reinterpret_cast<uint8_t*>(products_ + most * wide_);
+  }
+
+  const Build& build;
+  float* floats(int64_t row) const { return floats_ + row * narrow_; }
+  float* products(int64_t row) const { return products_ + row * wide_; }
+
+  template <class Visit> void each_row(int count, Visit&& visit) const {
+    parallel_for(count, worker_count(count, 8.0 * count * wide_), [&](int64_t row, int) { visit(row); });
+  }
+
+  // `fill(row, x)` gives each row's input. The matrices' outputs follow each other in `products`.
+  template <class Fill> void multiply(const Matrix* matrices, size_t size, int count, Fill&& fill) const {
+    const Matrix& like = matrices[0];
+    each_row(count, [&](int64_t row) {
+      fill(row, floats(row));
+      std::fill(floats(row) + like.inputs, floats(row) + padded(like.inputs), 0.0f);
+      build.linear.prepare(like.format, like.inputs, floats(row), prepared_ + row * row_bytes(like));
+    });
+    Multiplication parts[3];
+    float* to = products_;
+    for (size_t i = 0; i < size; to += matrices[i++].outputs)
+      parts[i] = {&matrices[i], {reinterpret_cast<uint8_t*>(to), Codec::f32, 0, 4 * wide_, 4}};
+    kvfold::multiply(build, parts, size, prepared_, count);
+  }
+
+  void enter(const Rows& input, int64_t first, int count) const {
+    multiply(block_.inward.data(), block_.inward.size(), count, [&](int64_t row, float* x) {
+      build.token.read(input, 0, first + row, block_.width, x);
+      build.token.normalise(block_.before, block_.width, x);
+    });
+  }
+
+  template <class Fill> void leave(const Rows& input, const Rows& output, int64_t first, int count, Fill&& fill) const {
+    multiply(&block_.outward, 1, count, fill);
+    each_row(count, [&](int64_t row) {
+      const int width = block_.width;
+      float *__restrict y = products(row), *__restrict x = floats(row);
+      std::fill(y + width, y + padded(width), 0.0f);
+      build.token.normalise(block_.after, width, y);
+      if (const float share = block_.residual) {
+        build.token.read(input, 0, first + row, width, x);
+        for (int c = 0; c < width; ++c) y[c] = x[c] + share * y[c];
+      }
+      build.token.write(output, 0, first + row, width, y);
+    });
+  }
+
+ private:
+  size_t row_bytes(const Matrix& matrix) const { return build.linear.row_bytes(matrix.format, matrix.inputs); }
+
+  const DecoderBlock& block_;
+  int64_t narrow_, wide_;
+  float *floats_, *products_;
+  uint8_t* prepared_;
+};
+
+template <class Visit> void in_tiles(int64_t tokens, Visit&& visit) {
+  for (int64_t first = 0; first < tokens; first += kRowsAtOnce) visit(first, int(std::min<int64_t>(kRowsAtOnce, tokens - first)));
+}
+
+}  // namespace
+
+int64_t DecoderBlock::inward_outputs() const {
+  int64_t total = 0;
+  for (const Matrix& matrix : inward) total += matrix.outputs;
+  return total;
+}
+
+double DecoderBlock::operations(int64_t tokens) const { return 4.0 * tokens * width * (inward_outputs() + 2); }
+
+void run_mlp(const DecoderBlock& block, int64_t tokens, const Rows& input, const Rows& output) {
+  const Pass pass(block, tokens);
+  const TokenKernels& kernels = pass.build.token;
+  in_tiles(tokens, [&](int64_t first, int count) {
+    if (block.inward.empty())
+      return pass.each_row(count, [&](int64_t row) {
+        kernels.read(input, 0, first + row, block.width, pass.floats(row));
+        kernels.normalise(block.before, block.width, pass.floats(row));
+        kernels.write(output, 0, first + row, block.width, pass.floats(row));
+      });
+    const int middle = block.outward.inputs;
+    pass.enter(input, first, count);
+    pass.leave(input, output, first, count, [&](int64_t row, float* x) {
+      kernels.gate(block.activation, middle, pass.products(row), pass.products(row) + middle, x);
+    });
+  });
+}
+
+void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const Turns& turns, const Rows (&targets)[3]) {
+  const Pass pass(block, tokens);
+  const TokenKernels& kernels = pass.build.token;
+  const int width = block.head_width;
+  in_tiles(tokens, [&](int64_t first, int count) {
+    pass.enter(input, first, count);
+    pass.each_row(count, [&](int64_t row) {
+      alignas(64) float cos[kMaxWidth], sin[kMaxWidth], x[padded(kMaxWidth)];
+      kernels.read(turns.cos, 0, (first + row) % turns.count, turns.width, cos);
+      kernels.read(turns.sin, 0, (first + row) % turns.count, turns.width, sin);
+      std::fill(x + width, x + padded(width), 0.0f);
+      const float* from = pass.products(row);
+      for (int kind = 0; kind < 3; ++kind) {
+        Rows to = targets[kind];
+        to.head_stride = width * to.channel_stride;
+        for (int head = 0; head < (kind ? block.kv_heads : block.heads); ++head, from += width) {
+          std::copy(from, from + width, x);
+          if (kind < 2) {
+            kernels.normalise(kind ? block.key_norm : block.query_norm, width, x);
+            std::fill(x + width, x + padded(width), 0.0f);  // a head that is not finite leaves NaN there
+            kernels.turn(cos, sin, turns.width, x);
+          }
+          kernels.write(to, head, first + row, width, x);
+        }
+      }
+    });
+  });
+}
+
+void finish(const DecoderBlock& block, int64_t tokens, const Rows& attended, const Rows& input, const Rows& output) {
+  const Pass pass(block, tokens);
+  in_tiles(tokens, [&](int64_t first, int count) {
+    pass.leave(input, output, first, count, [&](int64_t row, float* x) {
+      pass.build.token.read(attended, 0, first + row, block.outward.inputs, x);
+    });
+  });
+}
+
+}  // namespace kvfold
