@@ -48,6 +48,17 @@ def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int, repeats: int
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+class StepClock:
+    """A stopping criterion that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+        self.times.append(time.perf_counter())
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+
 @contextmanager
 def watching(owner: Any, name: str, record: Any) -> Iterator[None]:
     """Calls `record(self, seconds)` after each call of a method."""
@@ -72,12 +83,12 @@ def table(header: list[str], rows: list[list[str]]) -> None:
     print(flush=True)
 
 
-def load(dtype: torch.dtype, attached: bool = True) -> Any:
+def load(dtype: torch.dtype, attached: bool = True, name: str = MODEL) -> Any:
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     return kvfold.attach(model) if attached else model
 
 

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 import torch
-from common import in_turns, load, start, table, texts, token_ids
-from transformers import DynamicCache, StoppingCriteria
+from common import StepClock, in_turns, load, start, table, texts, token_ids
+from transformers import DynamicCache
 
 import kvfold
 
@@ -15,19 +15,10 @@ FORMATS = ("int8", "int4")
 STEPS = 8
 
 
-class StepClock(StoppingCriteria):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
-        self.times.append(time.perf_counter())
-        return torch.zeros(len(input_ids), dtype=torch.bool)
-
-
 def step_times(model: Any, cache: Any, ids: torch.Tensor) -> list[float]:
     """The cache holds all of `ids` but the last."""
     clock = StepClock()
-    options = {"max_new_tokens": STEPS, "min_new_tokens": STEPS, "do_sample": False, "stopping_criteria": [clock]}
+    options = {"max_new_tokens": STEPS, "eos_token_id": None, "do_sample": False, "stopping_criteria": [clock]}
     model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **options)
     return [later - earlier for earlier, later in zip(clock.times, clock.times[1:], strict=False)]
 
