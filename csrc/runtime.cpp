@@ -66,8 +66,7 @@ class Waiter {
 
 struct Team {
   struct alignas(64) Share {
-    std::atomic<int64_t> left{0};
-    int64_t stop = 0;
+    std::atomic<uint64_t> range{0};  // the next task, and the end in the upper half
   };
   const int size;
   std::vector<Share> shares;
@@ -79,22 +78,23 @@ struct Team {
   void post(int64_t tasks, const std::function<void(int64_t, int)>& task) {
     run = &task;
     done.store(0, std::memory_order_relaxed);
-    for (int worker = size - 1; worker >= 0; --worker) {
-      const int64_t stop = shares[worker].stop = tasks * (worker + 1) / size;
-      shares[worker].left.store(stop - tasks * worker / size, std::memory_order_release);
-    }
+    for (int worker = size - 1; worker >= 0; --worker)
+      shares[worker].range.store(tasks * (worker + 1) / size << 32 | tasks * worker / size, std::memory_order_release);
   }
 
   // Whether there was anything to do. A loop is read only after one of its tasks is taken, and so while it lasts.
   bool work(int worker) {
     int64_t count = 0;
     for (int i = 0; i < size; ++i) {
-      Share& share = shares[(worker + i) % size];
-      for (int64_t left = share.left.load(std::memory_order_relaxed); left > 0;)
-        if (share.left.compare_exchange_weak(left, left - 1, std::memory_order_acquire, std::memory_order_relaxed)) {
-          (*run)(share.stop - left--, worker);
-          ++count;
-        }
+      std::atomic<uint64_t>& share = shares[(worker + i) % size].range;
+      for (uint64_t range = share.load(std::memory_order_relaxed); uint32_t(range) < range >> 32;) {
+        // Another's tasks are taken from the end, which it has not begun to fetch.
+        const uint64_t begin = uint32_t(range), end = range >> 32, taken = i ? std::min<uint64_t>((end - begin + 2) / 3, 4) : 1;
+        const uint64_t rest = i ? range - (taken << 32) : range + 1, first = i ? end - taken : begin;
+        if (!share.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+        for (uint64_t task = first; task < first + taken; ++task) (*run)(task, worker);
+        count += taken, range = rest;
+      }
     }
     if (count) done.fetch_add(count, std::memory_order_release);
     return count;

@@ -9,11 +9,20 @@ namespace kvfold::KVFOLD_BUILD {
 constexpr float kNoScore = -3e38f;
 
 KVFOLD_INLINE Floats largest_logits(const float* logits) {
-  Floats largest = splat(kNoScore);
+  Floats even = splat(kNoScore), odd = even;
   KVFOLD_UNROLL
-  for (int v = 0; v < kPageVectors; ++v) largest = maximum(load(logits + v * kLanes), largest);
-  return largest;
+  for (int t = 0; t < kMaxPageTokens; t += 2 * kLanes) even = maximum(load(logits + t), even), odd = maximum(load(logits + t + kLanes), odd);
+  return maximum(even, odd);
 }
+
+// Spread evenly over (-0.5, 0.5). Rounding with these keeps the sum of many small weights, which would else all be 0.
+struct Dither {
+  alignas(64) float of[kMaxPageTokens];
+  constexpr Dither() : of() {
+    for (int slot = 0; slot < kMaxPageTokens; ++slot) of[slot] = (slot * 39 % 64 - 31.5f) / 64;
+  }
+};
+constexpr Dither kDither;
 
 class Accumulator {
  public:
@@ -21,6 +30,7 @@ class Accumulator {
       : rows_(rows), width_(softmax.value_width), stride_(round_up(width_, 16)) {
     outputs_ = arena.take<float>(rows * stride_);
     peaks_ = arena.take<float>(rows);
+    bars_ = arena.take<float>(rows);
     totals_ = arena.take<Floats>(rows);
     code_offsets_ = arena.take<Floats>(rows);
   }
@@ -28,7 +38,7 @@ class Accumulator {
   void clear() {
     memset(outputs_, 0, sizeof(float) * rows_ * stride_);
     for (int r = 0; r < rows_; ++r) {
-      peaks_[r] = kNoScore;
+      peaks_[r] = bars_[r] = kNoScore;
       totals_[r] = code_offsets_[r] = Floats{};
     }
   }
@@ -39,12 +49,12 @@ class Accumulator {
     if (codec == codec_) return;
     for (int r = 0; r < rows_; ++r) {
       float* output = outputs_ + r * stride_;
-      if (is_integer(codec_)) {
-        const float offset = zero_code(codec_) * sum_lanes(code_offsets_[r]);
+      with_integer_codec(codec_, [&](auto traits) {
+        const float offset = traits.kZero * sum_lanes(code_offsets_[r]);
         for (int c = 0; c < width_; ++c) output[c] -= offset;
         code_offsets_[r] = Floats{};
         unrotate(output, width_);
-      }
+      });
       if (is_integer(codec)) rotate(output, width_);
     }
     codec_ = codec;
@@ -58,27 +68,49 @@ class Accumulator {
         const Ints slots = lane_numbers() + v * kLanes;
         scales_[v] = ((slots >= page.begin) & (slots < page.end)) ? scales_[v] : Floats{};
       }
+    // Rounded weights cannot carry the NaN that marks a value which was not finite.
+    poison_ = Floats{};
+    KVFOLD_UNROLL
+    for (int v = 0; v < kPageVectors; ++v) poison_ = fused(scales_[v], Floats{}, poison_);
+  }
+
+  // Whether a token would take so much of the row's attention that 8 bits of arithmetic are too few for its page.
+  KVFOLD_INLINE bool matters(int row, const float* logits) {
+    largest_[row % kTileRows] = largest_logits(logits);
+    return any_above(largest_[row % kTileRows], splat(bars_[row]));
   }
 
   KVFOLD_INLINE void add(const Layout& layout, const Page& page, const Scorer& scorer, int first, int count) {
-    const bool integer = is_integer(codec_);
-    alignas(64) float weights[kTileRows][kMaxPageTokens];
-    float gains[kTileRows];
+    Floats weights[kTileRows][kMaxWidth / kLanes];
+    alignas(64) RoundedRow rounded[kTileRows];
+    Floats heaviest[kTileRows] = {};
+    float gains[kTileRows] = {1, 1, 1, 1}, finer_gains[kTileRows], inverses[kTileRows];
+    const bool integer = is_integer(codec_), narrow = is_narrow(codec_);
+    bool needs_more = false;
     for (int r = 0; r < count; ++r) {
-      Floats x[kPageVectors];
-      exponentiate(scorer.logits[r], first + r, x);
-      if (integer) {
-        gains[r] = round_weights(x, first + r, reinterpret_cast<uint8_t*>(weights[r]));
-      } else {
-        gains[r] = 1;
-        KVFOLD_UNROLL
-        for (int v = 0; v < kPageVectors; ++v) store(weights[r] + v * kLanes, x[v]);
-      }
+      const bool is_precise = scorer.is_precise[r];
+      const Floats largest = is_precise ? largest_logits(scorer.logits[r]) : largest_[r];
+      if (any_above(largest, splat(peaks_[first + r]))) raise_peak(first + r, max_lanes(largest));
+      heaviest[r] = narrow && !is_precise ? exponentiate<true>(scorer.logits[r], first + r, weights[r])
+                                          : exponentiate<false>(scorer.logits[r], first + r, weights[r]);
+      if (is_precise) raise_bar(first + r);
+      needs_more |= is_precise && narrow;
     }
+    with_integer_codec(codec_, [&](auto traits) {
+      constexpr float kRange = decltype(traits)::kIsNarrow ? 127 : 32767;
+      KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) gains[r] = max_lanes(heaviest[r]) * (1 / kRange), inverses[r] = 1 / gains[r];
+      for (int r = 0; r < count; ++r) round_weights<decltype(traits)>(weights[r], first + r, rounded[r], gains[r], inverses[r]);
+      for (int r = 0; needs_more && r < count; ++r) {
+        finer_gains[r] = scorer.is_precise[r] ? gains[r] / 127 : 0;
+        round_rest<decltype(traits)>(weights[r], first + r, rounded[r] + kFinerPart, finer_gains[r], inverses[r]);
+      }
+    });
     const Plane& values = layout.values;
-    product(codec_, count,
-            {page.bytes + values.codes, values.padded_width, width_, scorer.begin[0], scorer.end[count - 1], weights,
-             sizeof weights[0], outputs_ + first * stride_, stride_, gains, page.next + values.codes});
+    Product p{page.bytes + values.codes, values.padded_width, width_, scorer.begin[0], scorer.end[count - 1],
+              integer ? static_cast<void*>(rounded) : weights, outputs_ + first * stride_, stride_, gains, page.to_fetch(values, first, count)};
+    product(codec_, count, p);
+    p.coefficients = rounded[0] + kFinerPart, p.gains = finer_gains;
+    if (needs_more) product(codec_, count, p);
   }
 
   void write_partial(float* partial) {
@@ -91,18 +123,25 @@ class Accumulator {
   }
 
  private:
-  KVFOLD_INLINE void exponentiate(const float* logits, int row, Floats* weights) {
-    const Floats largest = largest_logits(logits);
-    Floats total{};
-    if (any_above(largest, splat(peaks_[row]))) raise_peak(row, max_lanes(largest));
+  // Returns the lanes' largest weights.
+  template <bool kIsRough> KVFOLD_INLINE Floats exponentiate(const float* logits, int row, Floats* weights) {
+    Floats total{}, largest = splat(0x1p-100f);
     const float peak = peaks_[row];
     KVFOLD_UNROLL
     for (int v = 0; v < kPageVectors; ++v) {
-      const Floats weight = exp2_lanes(load(logits + v * kLanes) - peak);
+      const Floats weight = exp2_lanes<kIsRough>(load(logits + v * kLanes) - peak);
       total += weight;
       weights[v] = weight * scales_[v];
+      largest = maximum(weights[v], largest);
     }
     totals_[row] += total;
+    return largest;
+  }
+
+  // A token matters from about a quarter of the row's total so far. A float's bits serve as its logarithm.
+  KVFOLD_INLINE void raise_bar(int row) {
+    const float total = sum_lanes(totals_[row]);
+    bars_[row] = peaks_[row] + (load<int32_t>(&total) * 0x1p-23f - 129);
   }
 
   KVFOLD_INLINE void raise_peak(int row, float peak) {
@@ -114,28 +153,38 @@ class Accumulator {
     for (int c = 0; c < width_; c += kLanes) store(output + c, load(output + c) * decay);
   }
 
-  // Rounds to 16 bits of the page's largest weight: at 8, a sink token would erase its neighbours.
-  KVFOLD_INLINE float round_weights(const Floats* weights, int row, uint8_t* rounded) {
-    Floats largest = splat(0x1p-100f), total{};
+  template <class C> static KVFOLD_INLINE Ints coarse(Floats weights, int v, float gain) {
+    return round_lanes(C::kIsNarrow ? fused(weights, splat(gain), load(kDither.of + v * kLanes)) : weights * gain);
+  }
+
+  template <class C> KVFOLD_INLINE void round_weights(const Floats* weights, int row, uint8_t* to, float unit, float gain) {
+    Ints rounded[kPageVectors];
     KVFOLD_UNROLL
-    for (int v = 0; v < kPageVectors; ++v) largest = maximum(weights[v], largest);
-    const float unit = max_lanes(largest) * (1.0f / 32767);
-    const Floats gain = splat(1 / unit);
+    for (int v = 0; v < kPageVectors; ++v) rounded[v] = coarse<C>(weights[v], v, gain);
+    keep<C>(rounded, row, to, unit);
+  }
+
+  template <class C> KVFOLD_INLINE void round_rest(const Floats* weights, int row, uint8_t* to, float finer_unit, float gain) {
+    Ints rounded[kPageVectors];
     KVFOLD_UNROLL
-    for (int v = 0; v < kPageVectors; ++v) {
-      const Floats shifted = fused(weights[v], gain, splat(kRounder));
-      store(rounded + 2 * v * kLanes, narrow((Words)shifted));
-      total += shifted - kRounder;
-    }
-    code_offsets_[row] = fused(total, splat(unit), code_offsets_[row]);
-    return unit;
+    for (int v = 0; v < kPageVectors; ++v) rounded[v] = round_lanes((weights[v] * gain - to_floats(coarse<C>(weights[v], v, gain))) * 127.0f);
+    keep<C>(rounded, row, to, finer_unit);
+  }
+
+  template <class C> KVFOLD_INLINE void keep(const Ints* rounded, int row, uint8_t* to, float unit) {
+    Words total{};
+    KVFOLD_UNROLL
+    for (int v = 0; v < kPageVectors; ++v) total += (Words)rounded[v];
+    KVFOLD_UNROLL
+    for (int v = 0; v < kPageVectors; v += 4) C::store_coefficients(to + (C::kIsNarrow ? 1 : 2) * v * kLanes, rounded + v);
+    code_offsets_[row] = fused(to_floats((Ints)total), splat(unit), code_offsets_[row] + poison_);
   }
 
   const int rows_, width_, stride_;
   Codec codec_ = Codec::f32;
-  float *outputs_, *peaks_;
+  float *outputs_, *peaks_, *bars_;
   Floats *totals_, *code_offsets_;
-  Floats scales_[kPageVectors] = {};
+  Floats scales_[kPageVectors] = {}, largest_[kTileRows], poison_;
 };
 
 inline size_t scratch_bytes(const Softmax& softmax, int rows) {
@@ -163,9 +212,11 @@ inline void attend(const Softmax& softmax, const Task& task, void* scratch, floa
           __builtin_prefetch(page.next + at);
         scorer.start_page(layout, page);
         accumulator.start_page(layout, page);
+        const bool is_rough = is_narrow(layout.keys.codec) || is_narrow(layout.values.codec);
+        const auto matters = [&](int row, const float* logits) { return accumulator.matters(row, logits) && is_rough; };
         for (int first = 0; first < task.rows; first += kTileRows) {
           const int count = lesser(kTileRows, task.rows - first);
-          if (scorer.score(layout, page, first, count)) accumulator.add(layout, page, scorer, first, count);
+          if (scorer.score(layout, page, first, count, matters)) accumulator.add(layout, page, scorer, first, count);
         }
       });
   accumulator.write_partial(partial);

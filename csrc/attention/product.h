@@ -11,26 +11,32 @@ namespace kvfold::KVFOLD_BUILD {
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = kRegisters / 8;
 
+// Rows of coefficients have a fixed distance, which saves the product its arithmetic on addresses.
+typedef float FloatRow[kMaxWidth];
+typedef uint8_t RoundedRow[2 * kMaxWidth];
+// For narrow codecs, a second 8 bits of each coefficient lie from here on.
+constexpr int kFinerPart = kMaxWidth;
+
 struct Product {
   const uint8_t* codes;
   int row_lanes;   // lanes in a stored row
   int lanes;       // lanes wanted, from the first
   int begin, end;  // the elements summed over
-  // float32, or int16 for integer codecs; those are zero outside [begin, end).
+  // float32, or for integer codecs as `store_coefficients` leaves them; those are zero outside [begin, end).
   const void* coefficients;
-  int coefficient_stride;  // bytes
   float* output;
   int output_stride;
   const float* gains;  // output += gain * sum; or, if null, output = sum
-  const uint8_t* prefetch;  // the plane to fetch meanwhile, as large as this one
+  const uint8_t* prefetch;  // the plane to fetch meanwhile, as large as this one; a whole tile of rows may pass null
 };
 
-template <class C, int R, int V> KVFOLD_INLINE void product_tile(const Product& p, int lane, const uint8_t*& prefetch) {
+template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(const Product& p, int lane, const uint8_t*& prefetch) {
   constexpr int kVectorBytes = kLanes * C::kBytes;
   const int stride = p.row_lanes * C::kBytes;
   const uint8_t* coefficients = static_cast<const uint8_t*>(p.coefficients);
-  const int64_t coefficient_stride = p.coefficient_stride;
+  constexpr int coefficient_stride = C::kInteger ? sizeof(RoundedRow) : sizeof(FloatRow);
   auto fetch_ahead = [&] {
+    if constexpr (!kFetches) return;
     KVFOLD_UNROLL
     for (int line = 0; line < V * kVectorBytes; line += 64) __builtin_prefetch(prefetch + line, 0, 3);
     prefetch += V * kVectorBytes;
@@ -41,21 +47,40 @@ template <class C, int R, int V> KVFOLD_INLINE void product_tile(const Product& 
     Ints totals[R][V] = {};
     const int first = p.begin / C::kPerWord, last = (p.end + C::kPerWord - 1) / C::kPerWord;
     const uint8_t* row = p.codes + first * stride + lane * 4;
-    for (int k = first; k < last; ++k, row += stride) {
+    constexpr int kSteps = C::kPerWord / (C::kIsNarrow ? 4 : 2);
+    coefficients += 4 * kSteps * first;
+    const auto add_word = [&](Ints (&to)[R][V]) __attribute__((always_inline)) {
       fetch_ahead();
       KVFOLD_UNROLL
-      for (int n = 0; n < C::kPerWord / 2; ++n) {
-        Words pairs[V];
+      for (int n = 0; n < kSteps; ++n) {
+        Words codes[V];
         KVFOLD_UNROLL
-        for (int v = 0; v < V; ++v) pairs[v] = C::pair(load<Words>(row + v * kVectorBytes), n);
+        for (int v = 0; v < V; ++v) codes[v] = (C::kIsNarrow ? C::quad : C::pair)(load<Words>(row + v * kVectorBytes), n);
         KVFOLD_UNROLL
         for (int r = 0; r < R; ++r) {
-          const uint8_t* pair = coefficients + r * coefficient_stride + 2 * C::kPerWord * int64_t(k) + 4 * n;
-          const Words factors = Words{} + load<uint32_t>(pair);
+          const Words factors = Words{} + load<uint32_t>(coefficients + r * coefficient_stride + 4 * n);
           KVFOLD_UNROLL
-          for (int v = 0; v < V; ++v) totals[r][v] = dot_pairs(totals[r][v], pairs[v], factors);
+          for (int v = 0; v < V; ++v) to[r][v] = C::kIsNarrow ? dot_quads(to[r][v], codes[v], factors) : dot_pairs(to[r][v], codes[v], factors);
         }
       }
+      row += stride, coefficients += 4 * kSteps;
+    };
+    if constexpr (C::kIsNarrow) {
+      static_assert(4 * kSteps * 2 * 127 * C::kMask <= 32767, "four words' products have to fit in 16 bits");
+      for (int k = first; k < last;) {
+        Ints narrow_sums[R][V] = {};
+        if (k + 4 <= last) {
+          KVFOLD_UNROLL
+          for (int i = 0; i < 4; ++i) add_word(narrow_sums);
+          k += 4;
+        } else {
+          for (; k < last; ++k) add_word(narrow_sums);
+        }
+        KVFOLD_UNROLL
+        for (int i = 0; i < R * V; ++i) totals[i / V][i % V] += finish_quads(narrow_sums[i / V][i % V]);
+      }
+    } else {
+      _Pragma("GCC unroll 2") for (int k = first; k < last; ++k) add_word(totals);
     }
     KVFOLD_UNROLL
     for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = to_floats(totals[i / V][i % V]);
@@ -95,12 +120,12 @@ template <class C, int R, int V> KVFOLD_INLINE void product_tile(const Product& 
 }
 
 // A last, partial vector reads on into the next row; nobody uses those lanes of the output.
-template <class C, int R> __attribute__((noinline)) void product_rows(const Product& p) {
+template <class C, int R, bool kFetches = true> __attribute__((noinline)) void product_rows(const Product& p) {
   const uint8_t* prefetch = p.prefetch;
   int lane = 0;
   for (; lane + (kTileVectors - 1) * kLanes < p.lanes; lane += kTileVectors * kLanes)
-    product_tile<C, R, kTileVectors>(p, lane, prefetch);
-  for (; lane < p.lanes; lane += kLanes) product_tile<C, R, 1>(p, lane, prefetch);
+    product_tile<C, R, kTileVectors, kFetches>(p, lane, prefetch);
+  for (; lane < p.lanes; lane += kLanes) product_tile<C, R, 1, kFetches>(p, lane, prefetch);
 }
 
 KVFOLD_INLINE void product(Codec codec, int rows, const Product& p) {
@@ -110,7 +135,7 @@ KVFOLD_INLINE void product(Codec codec, int rows, const Product& p) {
       case 1: return product_rows<C, 1>(p);
       case 2: return product_rows<C, 2>(p);
       case 3: return product_rows<C, 3>(p);
-      default: return product_rows<C, 4>(p);
+      default: return p.prefetch ? product_rows<C, 4>(p) : product_rows<C, 4, false>(p);
     }
   });
 }

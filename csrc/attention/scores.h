@@ -24,6 +24,11 @@ struct Page {
   const uint8_t* next;
   int begin, end;
   int64_t origin;
+
+  // The first rows fetch the next page.
+  const uint8_t* to_fetch(const Plane& plane, int first_row, int rows) const {
+    return first_row && rows == kTileRows ? nullptr : next + plane.codes;
+  }
 };
 
 // Calls `start(run)` for each run that the task touches, then `visit(run, page)` for its pages.
@@ -38,7 +43,7 @@ template <class Start, class Visit> KVFOLD_INLINE void for_each_page(const Task&
     start(run);
     const int tokens = run.layout->page_tokens;
     for (int64_t index = begin / tokens, first = index * tokens; first < end; ++index, first += tokens)
-      visit(run, Page{run.pages[index], run.pages[first + tokens < end ? index + 1 : index],
+      visit(run, Page{run.pages[index], run.pages[first + tokens < run.stop ? index + 1 : index],
                       int(greater<int64_t>(begin - first, 0)), int(lesser<int64_t>(end - first, tokens)),
                       origin + first});
   }
@@ -60,41 +65,43 @@ class Scorer {
  public:
   // The visible slots of the page for each row of the tile, and their logits.
   int begin[kTileRows], end[kTileRows];
+  bool is_precise[kTileRows];
   alignas(64) float logits[kTileRows][kMaxPageTokens] = {};
 
   Scorer(const Softmax& softmax, int rows, Arena& arena)
-      : softmax_(softmax), rows_(rows), stride_(round_up(softmax.query_width, 16)),
-        padded_rows_(round_up(rows, kLanes)) {
-    queries_ = arena.take<float>(rows * stride_);
-    rounded_ = arena.take<int16_t>(rows * stride_);
+      : softmax_(softmax), rows_(rows), padded_rows_(round_up(rows, kLanes)) {
+    queries_ = arena.take<FloatRow>(rows);
+    rounded_ = arena.take<RoundedRow>(rows);
     units_ = arena.take<float>(rows);
-    biases_ = arena.take<float>(rows);
+    biases_ = arena.take<float>(2 * rows);
     limits_ = arena.take<int64_t>(rows);
     latent_queries_ = arena.take<float>(softmax.latent ? softmax.value_width * padded_rows_ : 0);
     latent_logits_ = arena.take<float>(softmax.latent ? kMaxPageTokens * padded_rows_ : 0);
   }
 
-  // Puts the queries in the run's basis, and rounds them to 16 bits if its keys are integers.
+  // Puts the queries in the run's basis, and rounds them if its keys are integers.
   void start_run(const Task& task, const Run& run) {
-    const Stream& stream = *task.stream;
+    const Stream* const* asker = task.sharers ? task.sharers : &task.stream;
     const Plane& keys = run.layout->keys;
     const int latent_width = softmax_.latent ? softmax_.value_width : 0;
     if (latent_width) memset(latent_queries_, 0, sizeof(float) * latent_width * padded_rows_);
     int64_t token = task.first_row / softmax_.group, head = task.first_row % softmax_.group;
     for (int r = 0; r < rows_; ++r) {
       float whole[2 * kMaxWidth];
+      if (token == (*asker)->queries) token = 0, ++asker;
+      const Stream& stream = **asker;
       read_row(stream.query, head, token, softmax_.query_width, whole);
       limits_[r] = stream.tokens - stream.queries + token + 1;
       if (++head == softmax_.group) head = 0, ++token;
       const float scale = softmax_.scale * kLog2e;
       for (int c = 0; c < softmax_.query_width; ++c) whole[c] *= scale;
 
-      float* query = queries_ + r * stride_;
+      float* query = queries_[r];
       const float* plain = whole + latent_width;
-      memset(query, 0, sizeof(float) * stride_);
+      memset(query, 0, sizeof(float) * round_up(keys.width, 64));
       if (run.channels) for (int c = 0; c < keys.width; ++c) query[c] = plain[run.channels[c]];
       else memcpy(query, plain, sizeof(float) * keys.width);
-      if (is_integer(keys.codec)) round_query(keys, r);
+      with_integer_codec(keys.codec, [&](auto traits) { round_query<decltype(traits)>(keys, r); });
       if (latent_width && is_integer(run.layout->values.codec)) rotate(whole, latent_width);
       for (int c = 0; c < latent_width; ++c) latent_queries_[c * padded_rows_ + r] = whole[c];
     }
@@ -104,15 +111,16 @@ class Scorer {
     const Plane& keys = layout.keys;
     load_scales(keys, page, scales_, centred_);
     if (keys.centre >= 0)
-      for (int c = 0; c < keys.width; c += kLanes)
-        centre_[c / kLanes] = lane_numbers() < keys.width - c
-                                  ? from_bf16(load<Halves>(page.bytes + keys.centre + 2 * c))
-                                  : Floats{};
+      for (int c = 0; c < round_up(keys.width, 2 * kLanes); c += kLanes) {
+        const Floats centre = c < keys.width ? from_bf16(load<Halves>(page.bytes + keys.centre + 2 * c)) : Floats{};
+        centre_[c / kLanes] = c + kLanes <= keys.width ? centre : lane_numbers() < keys.width - c ? centre : Floats{};
+      }
     if (softmax_.latent) score_latents(layout, page);
   }
 
   // Scores `count` rows from `first`; hidden slots get minus infinity. False if all are hidden.
-  KVFOLD_INLINE bool score(const Layout& layout, const Page& page, int first, int count) {
+  // Narrow keys meet the queries' first 8 bits, and the next 8 too in rows where `matters(row, logits)`.
+  template <class Matters> KVFOLD_INLINE bool score(const Layout& layout, const Page& page, int first, int count, Matters&& matters) {
     bool visible = false;
     for (int r = 0; r < count; ++r) {
       const int64_t limit = limits_[first + r] - page.origin;
@@ -125,47 +133,78 @@ class Scorer {
 
     const Plane& keys = layout.keys;
     const bool integer = is_integer(keys.codec);
-    const void* queries = integer ? static_cast<void*>(rounded_ + first * stride_) : queries_ + first * stride_;
-    product(keys.codec, count,
-            {page.bytes + keys.codes, layout.page_tokens, page.end, 0, keys.width, queries,
-             stride_ * (integer ? 2 : 4), logits[0], kMaxPageTokens, nullptr, page.next + keys.codes});
-    for (int r = 0; r < count; ++r) finish_row(keys, page, first + r, r);
+    const void* queries = integer ? static_cast<void*>(rounded_ + first) : queries_ + first;
+    if (integer) score_centre(keys, first, count);
+    Product p{page.bytes + keys.codes, layout.page_tokens, page.end, 0, keys.width, queries,
+              sums_[0], kMaxPageTokens, nullptr, page.to_fetch(keys, first, count)};
+    product(keys.codec, count, p);
+    for (int r = 0; r < count; ++r) finish_row(keys, page, first + r, r, biases_[2 * (first + r)]);
+    bool needs_more = false;
+    float gains[kTileRows];
+    for (int r = 0; r < count; ++r) {
+      needs_more |= is_precise[r] = matters(first + r, logits[r]);
+      gains[r] = 1 / kFiner;
+    }
+    if (needs_more && is_narrow(keys.codec)) {
+      p.coefficients = static_cast<const uint8_t*>(queries) + kFinerPart, p.gains = gains;
+      product(keys.codec, count, p);
+      for (int r = 0; r < count; ++r)
+        if (is_precise[r]) finish_row(keys, page, first + r, r, biases_[2 * (first + r) + 1]);
+    }
     return true;
   }
 
  private:
-  void round_query(const Plane& keys, int r) {
-    float* query = queries_ + r * stride_;
+  static constexpr float kFiner = 254;
+
+  template <class C> void round_query(const Plane& keys, int r) {
+    float* query = queries_[r];
+    uint8_t* rounded = rounded_[r];
     rotate(query, keys.width);
-    const int padded = round_up(keys.width, 16);
-    Floats largest{}, total{};
-    for (int c = 0; c < padded; c += kLanes) largest = maximum(largest, magnitude(load(query + c)));
+    Floats largest{};
+    for (int c = 0; c < keys.width; c += kLanes) largest = maximum(largest, magnitude(load(query + c)));
     // The widest range for which a sum of products with 8-bit codes stays within int32.
-    const float range = float(lesser(32767, 0x7fffffff / (255 * keys.width)));
+    const float range = C::kIsNarrow ? 127 : float(lesser(32767, 0x7fffffff / (255 * keys.width)));
     const float unit = greater(max_lanes(largest), 0x1p-100f) / range;
-    for (int c = 0; c < padded; c += kLanes) {
-      const Floats shifted = fused(load(query + c), splat(1 / unit), splat(kRounder));
-      store(rounded_ + r * stride_ + c, narrow((Words)shifted));
-      total += shifted - kRounder;
+    Floats total{}, rest{};  // NaN if the query is not finite
+    for (int c = 0; c < keys.width; c += 4 * kLanes) {
+      Ints coarse[4], fine[4];
+      KVFOLD_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        const Floats x = load(query + c + v * kLanes) * (1 / unit), whole = nearest(x), part = nearest((x - whole) * kFiner);
+        coarse[v] = round_lanes(whole), fine[v] = round_lanes(part), total += whole, rest += part;
+      }
+      C::store_coefficients(rounded + (C::kIsNarrow ? c : 2 * c), coarse);
+      if (C::kIsNarrow) C::store_coefficients(rounded + kFinerPart + c, fine);
     }
     units_[r] = unit;
-    biases_[r] = -zero_code(keys.codec) * sum_lanes(total) * unit;
+    biases_[2 * r] = -C::kZero * sum_lanes(total) * unit;
+    biases_[2 * r + 1] = biases_[2 * r] - C::kZero / kFiner * sum_lanes(rest) * unit;
   }
 
-  KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r) {
+  // The rows go side by side, so that none waits for its own sums.
+  KVFOLD_INLINE void score_centre(const Plane& keys, int first, int count) {
+    Floats sums[kTileRows] = {};
+    for (int c = 0; c < keys.width; c += 2 * kLanes)
+      KVFOLD_UNROLL for (int i = 0; i < 2 * kTileRows; ++i) {
+        const int r = i % kTileRows, at = c + i / kTileRows * kLanes;
+        sums[r] = fused(load(queries_[first + lesser(r, count - 1)] + at), centre_[at / kLanes], sums[r]);
+      }
+    KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) offsets_[r] = sum_lanes(sums[r]);
+  }
+
+  KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r, float code_bias) {
     float* logit = logits[r];
+    const float* sum = sums_[r];
     const int tokens = page.end;
     if (is_integer(keys.codec)) {
-      Floats along_centre{};
-      const float* query = queries_ + row * stride_;
-      for (int c = 0; c < keys.width; c += kLanes)
-        along_centre = fused(load(query + c), centre_[c / kLanes], along_centre);
-      const Floats offset = splat(sum_lanes(along_centre));
-      const Floats unit = splat(units_[row]), bias = splat(biases_[row]);
-      for (int t = 0, v = 0; t < tokens; t += kLanes, ++v)
-        store(logit + t, fused(centred_[v], offset, fused(load(logit + t), unit, bias) * scales_[v]));
-    } else if (keys.scales >= 0) {
-      for (int t = 0, v = 0; t < tokens; t += kLanes, ++v) store(logit + t, load(logit + t) * scales_[v]);
+      const Floats offset = splat(offsets_[r]), unit = splat(units_[row]), bias = splat(code_bias);
+      KVFOLD_UNROLL
+      for (int v = 0; v < kPageVectors; ++v)
+        store(logit + v * kLanes, fused(centred_[v], offset, fused(load(sum + v * kLanes), unit, bias) * scales_[v]));
+    } else {
+      KVFOLD_UNROLL
+      for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, load(sum + v * kLanes) * scales_[v]);
     }
     if (softmax_.latent)
       for (int t = 0; t < tokens; ++t) logit[t] += latent_logits_[t * padded_rows_ + row];
@@ -216,11 +255,13 @@ class Scorer {
   }
 
   const Softmax softmax_;
-  const int rows_, stride_, padded_rows_;
-  float *queries_, *units_, *biases_, *latent_queries_, *latent_logits_;
-  int16_t* rounded_;
+  const int rows_, padded_rows_;
+  FloatRow* queries_;
+  float *units_, *biases_, *latent_queries_, *latent_logits_;
+  RoundedRow* rounded_;
   int64_t* limits_;
-  Floats scales_[kPageVectors], centred_[kPageVectors], centre_[kMaxWidth / kLanes];
+  Floats scales_[kPageVectors] = {}, centred_[kPageVectors] = {}, centre_[kMaxWidth / kLanes];
+  alignas(64) float sums_[kTileRows][kMaxPageTokens] = {}, offsets_[kTileRows] = {};
 };
 
 }  // namespace kvfold::KVFOLD_BUILD

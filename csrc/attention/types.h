@@ -67,6 +67,8 @@ struct Task {
   int64_t first_row;
   int32_t rows;
   int64_t begin, end;
+  // If not null, the rows are all those of several streams, this one first, which hold and see the same tokens here.
+  const Stream* const* sharers;
 };
 
 // A partial result has, for each row, its largest score, its denominator and its weighted values.

@@ -14,7 +14,7 @@ template <class Visit> KVFOLD_INLINE void for_each_logits(const Task& task, Scor
         scorer.start_page(*run.layout, page);
         for (int first = 0; first < task.rows; first += kTileRows) {
           const int count = lesser(kTileRows, task.rows - first);
-          if (!scorer.score(*run.layout, page, first, count)) continue;
+          if (!scorer.score(*run.layout, page, first, count, [](int, const float*) { return true; })) continue;
           for (int r = 0; r < count; ++r) visit(first + r, page, scorer.logits[r]);
         }
       });

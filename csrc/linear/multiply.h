@@ -6,15 +6,26 @@
 
 namespace kvfold::KVFOLD_BUILD::linear {
 
-// A tile walks several short rows at once, which the processor's own prefetcher does not follow.
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 16 << 10;
+// A tile's rows of this length lie in different pages as it is, and each is fetched along itself.
+constexpr int kLongRowBytes = 3 << 10;
 typedef float Sums[kMaxTaskOutputs];
 
-// The address is an integer, because it may pass the end of the weights.
-template <int kBytes> KVFOLD_INLINE void fetch(uintptr_t& ahead) {
-  KVFOLD_UNROLL for (int line = 0; line < kBytes; line += 64) __builtin_prefetch((const void*)(ahead + line));
-  ahead += kBytes;
-}
+// Four pages of memory are fetched side by side, which gives more bandwidth than one after another.
+// Addresses are integers, because they may pass the end of the weights.
+class Fetcher {
+ public:
+  explicit Fetcher(const uint8_t* from) : wanted_(uintptr_t(from) + kPrefetchBytes), done_(wanted_ & ~uintptr_t(255)) {}
+  KVFOLD_INLINE void advance(int bytes) {
+    for (wanted_ += bytes; done_ < wanted_; done_ += 256) {
+      const uintptr_t first = (done_ & ~uintptr_t(0x3fff)) | (done_ & 0x3f00) >> 2;
+      KVFOLD_UNROLL for (int page = 0; page < 4; ++page) __builtin_prefetch((const void*)(first + 4096 * page), 0, 0);
+    }
+  }
+
+ private:
+  uintptr_t wanted_, done_;
+};
 
 // Float weights: the lanes are inputs.
 template <class C> struct Dense {
@@ -51,10 +62,14 @@ template <class C> struct Dense {
         if (R > 1) asm volatile("" ::: "memory");  // or GCC keeps the weights for the other half, and spills the sums
       }
     };
-    uintptr_t ahead = uintptr_t(weights) + greater<int64_t>(N * stride, kPrefetchBytes);
+    Fetcher ahead(weights);
     int64_t at = 0;
     for (; at + kStep <= inputs; at += kStep) {
-      if (kFetches) fetch<N * kStepBytes>(ahead);
+      if (kFetches && stride < kLongRowBytes) ahead.advance(N * kStepBytes);
+      else if (kFetches && at * C::kBytes % 64 == 0) {
+        const int64_t along = at * C::kBytes + 512, next = along + (along >= stride ? (N - 1) * stride : 0);
+        KVFOLD_UNROLL for (int n = 0; n < N; ++n) __builtin_prefetch((const void*)(uintptr_t(weights) + next + n * stride));
+      }
       step(at, weights + at * C::kBytes, stride);
     }
     if (at < inputs) {
@@ -109,12 +124,12 @@ template <int kBits> struct Blocked {
   static __attribute__((noinline)) void rows(const Matrix& m, const uint8_t* prepared, int64_t first, int count, Sums* to) {
     const int64_t blocks = round_up(m.inputs, kBlock) / kBlock;
     const uint8_t* weights = m.weight + first / kPanel * blocks * kBlockBytes;
-    uintptr_t ahead = uintptr_t(weights) + kPrefetchBytes;
+    Fetcher ahead(weights);
     for (int column = 0; column < count; column += kPanel) {
       Floats sums[R][kVectors] = {};
       const Input* x = reinterpret_cast<const Input*>(prepared);
       for (int64_t block = 0; block < blocks; ++block, ++x, weights += kBlockBytes) {
-        if (kFetches) fetch<kBlockBytes>(ahead);
+        if (kFetches) ahead.advance(kBlockBytes);
         Ints totals[R][kVectors] = {};
         KVFOLD_UNROLL for (int word = 0; word < kWords; ++word)
           KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
@@ -168,7 +183,8 @@ inline void multiply(const Matrix& m, const uint8_t* prepared, int rows, int64_t
   with_format(m.format, [&](auto kind) {
     using Kind = decltype(kind);
     constexpr int R = Kind::kRows;
-    alignas(64) Sums sums[R] = {};
+    alignas(64) Sums sums[R];
+    for (int r = 0; r < R; ++r) store(sums[r] + (count - 1) / kLanes * kLanes, Floats{});
     // The first rows fetch the weights, and the others find them in the cache.
     for (int row = 0, taken; row < rows; row += taken) {
       const uint8_t* x = prepared + row * Kind::row_bytes(m.inputs);

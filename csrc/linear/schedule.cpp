@@ -8,7 +8,7 @@ void multiply(const Build& build, const Multiplication* products, size_t count, 
   const Matrix& like = *products[0].matrix;
   const int bits = like.format == Codec::f32 ? 32 : like.format == Codec::int8 ? 8 : like.format == Codec::int4 ? 4 : 16;
   // Small tasks even out the end of a short loop. Many rows want a task's weights in the second-level cache.
-  const int64_t task_bytes = rows > 8 ? 96 << 10 : 16 << 10;
+  const int64_t task_bytes = rows > 8 ? 96 << 10 : 32 << 10;
   const int64_t size = std::clamp<int64_t>(task_bytes * 8 / bits / like.inputs / kPanel * kPanel, kPanel, kMaxTaskOutputs);
   const auto tasks_of = [&](const Multiplication& product) { return (product.matrix->outputs + size - 1) / size; };
   int64_t tasks = 0;

@@ -65,12 +65,14 @@ struct E5M2 {
 };
 
 // Integer codecs pack the elements that a dot product sums into each lane's 32-bit word, so that
-// one shift and one mask leave elements 2n and 2n + 1 as a pair of int16.
+// one shift and one mask leave elements 2n and 2n + 1 as a pair of int16. Narrow codes are multiplied as four bytes,
+// by coefficients of 8 bits.
 template <int kCodeBits> struct Integer {
   static constexpr bool kInteger = true;
   static constexpr int kBytes = 4, kBits = kCodeBits, kPerWord = 32 / kBits;
   static constexpr uint32_t kMask = (1u << kBits) - 1;
   static constexpr float kZero = kMask / 2.0f;
+  static constexpr bool kIsNarrow = kBits < 8;
 
   static constexpr int shift_of(int element) {
     return 16 * (element & 1) + kBits * (element % kPerWord / 2);
@@ -79,6 +81,17 @@ template <int kCodeBits> struct Integer {
     const WordHalves shifted = (WordHalves)words >> (kBits * n);
     return (Words)(n == kPerWord / 2 - 1 ? shifted : shifted & uint16_t(kMask));
   }
+  static KVFOLD_INLINE Words quad(Words words, int n) { return (Words)((WordHalves)words >> (kBits * n)) & kMask * 0x01010101u; }
+  // Stores four vectors of coefficients as a product reads them. A quad has a word's two halves interleaved.
+  static KVFOLD_INLINE void store_coefficients(uint8_t* to, const Ints* x) {
+    if constexpr (kIsNarrow) {
+      uint8_t order[16];
+      KVFOLD_UNROLL for (int i = 0; i < 16; ++i) order[i] = i / kPerWord * kPerWord + i % kPerWord / 2 + i % 2 * kPerWord / 2;
+      store(to, shuffle_bytes(as_quads(x), order));
+    } else {
+      store(to, as_pairs(x)), store(to + 4 * kLanes, as_pairs(x + 2));
+    }
+  }
   static KVFOLD_INLINE Floats level(Words words, int element) {
     return to_floats((Ints)(words >> shift_of(element) & kMask)) - kZero;
   }
@@ -86,8 +99,8 @@ template <int kCodeBits> struct Integer {
 using Int8 = Integer<8>;
 using Int4 = Integer<4>;
 
-KVFOLD_INLINE bool is_integer(Codec codec) { return codec == Codec::int8 || codec == Codec::int4; }
-KVFOLD_INLINE float zero_code(Codec codec) { return codec == Codec::int8 ? Int8::kZero : Int4::kZero; }
+KVFOLD_INLINE bool is_integer(Codec codec) { return codec >= Codec::int8; }
+KVFOLD_INLINE bool is_narrow(Codec codec) { return codec > Codec::int8; }
 
 template <class Visitor> KVFOLD_INLINE void with_codec(Codec codec, Visitor&& visit) {
   switch (codec) {
@@ -100,6 +113,12 @@ template <class Visitor> KVFOLD_INLINE void with_codec(Codec codec, Visitor&& vi
     case Codec::int8: return visit(Int8{});
     case Codec::int4: return visit(Int4{});
   }
+}
+
+template <class Visitor> KVFOLD_INLINE void with_integer_codec(Codec codec, Visitor&& visit) {
+  with_codec(codec, [&](auto traits) {
+    if constexpr (decltype(traits)::kInteger) visit(traits);
+  });
 }
 
 // Reads one vector of the caller's tensor. `to` is filled with zeros up to a whole number of lanes.

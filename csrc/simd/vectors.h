@@ -59,6 +59,14 @@ template <class T = Floats> KVFOLD_INLINE T load(const void* from) {
 
 template <class T> KVFOLD_INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
 
+// Or GCC loads it again for each use, and loads become the limit.
+KVFOLD_INLINE Floats in_register(Floats x) {
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 KVFOLD_INLINE Floats splat(float x) { return x - Floats{}; }
 KVFOLD_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 KVFOLD_INLINE Ints truncate(Floats x) { return __builtin_convertvector(x, Ints); }
@@ -129,14 +137,12 @@ KVFOLD_INLINE Halves load_bytes(const void* from) {
   return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
 KVFOLD_INLINE Ints dot_pairs(Ints sum, Words a, Words b) {
-  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
   // Or GCC takes all of a tile's products first, and spills them.
-  asm volatile("" : "+x"(sum));
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return sum;
 }
 KVFOLD_INLINE Ints dot_quads(Ints sum, Words codes, Words b) {
-  sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)b));
-  asm volatile("" : "+x"(sum));
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16((__m256i)codes, (__m256i)b)));
   return sum;
 }
 KVFOLD_INLINE Ints finish_quads(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
@@ -206,15 +212,57 @@ KVFOLD_INLINE Ints finish_quads(Ints sum) { return sum; }
 
 #endif
 
-// 2^x for x <= 0, within 3e-7. Below -100 it is 0, which keeps slow subnormals out of the sums.
-KVFOLD_INLINE Floats exp2_lanes(Floats x) {
-  const Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
-  Floats power = fused(splat(1.3218677e-3f), fraction, splat(9.6717072e-3f));
-  power = fused(power, fraction, splat(5.5508931e-2f));
-  power = fused(power, fraction, splat(2.4022238e-1f));
-  power = fused(power, fraction, splat(6.9314686e-1f));
-  power = fused(power, fraction, splat(1.0f));
-  return x < -100.0f ? Floats{} : power * (Floats)(((Words)shifted + 127u) << 23);
+// `round_lanes` takes x below 2^22. `as_pairs` packs two vectors that fit int16, and `as_quads` four that fit int8.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+KVFOLD_INLINE Ints round_lanes(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+KVFOLD_INLINE __m256i packed_pair(const Ints* x) { return _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]); }
+KVFOLD_INLINE Words as_pairs(const Ints* x) { return (Words)_mm256_permute4x64_epi64(packed_pair(x), 0xd8); }
+KVFOLD_INLINE Words as_quads(const Ints* x) {
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  return (Words)_mm256_permutevar8x32_epi32(_mm256_packs_epi16(packed_pair(x), packed_pair(x + 2)), order);
+}
+#else
+KVFOLD_INLINE Ints round_lanes(Floats x) { return (Ints)((Words)(x + kRounder) - (Words)splat(kRounder)); }
+KVFOLD_INLINE Words as_pairs(const Ints* x) {
+  const Halves parts[2] = {narrow((Words)x[0]), narrow((Words)x[1])};
+  return load<Words>(parts);
+}
+KVFOLD_INLINE Words as_quads(const Ints* x) {
+  Bytes parts[4];
+  KVFOLD_UNROLL for (int v = 0; v < 4; ++v) parts[v] = __builtin_convertvector(x[v], Bytes);
+  return load<Words>(parts);
+}
+#endif
+
+// Puts every sixteen bytes in the given order.
+KVFOLD_INLINE Words shuffle_bytes(Words x, const uint8_t (&order)[16]) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8((__m512i)x, _mm512_broadcast_i32x4(load<__m128i>(order)));
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8((__m256i)x, _mm256_broadcastsi128_si256(load<__m128i>(order)));
+#elif defined(KVFOLD_NEON)
+  return (Words)vqtbl1q_u8((uint8x16_t)x, vld1q_u8(order));
+#else
+  uint8_t from[16], to[16];
+  store(from, x);
+  for (int i = 0; i < 16; ++i) to[i] = from[order[i]];
+  return load<Words>(to);
+#endif
+}
+
+// 2^x for x <= 0, within 3e-7, or if rough 2e-3. Below -100 it is 0, which keeps slow subnormals out of the sums.
+template <bool kIsRough = false> KVFOLD_INLINE Floats exp2_lanes(Floats x) {
+  const Floats shifted = x + (kRounder + 127), fraction = x - (shifted - (kRounder + 127));
+  Floats power;
+  if constexpr (kIsRough) {
+    power = fused(splat(0.23986304f), fraction, splat(0.70294355f));
+  } else {
+    power = fused(splat(1.3218677e-3f), fraction, splat(9.6717072e-3f));
+    power = fused(power, fraction, splat(5.5508931e-2f));
+    power = fused(power, fraction, splat(2.4022238e-1f));
+    power = fused(power, fraction, splat(6.9314686e-1f));
+  }
+  return x < -100.0f ? Floats{} : fused(power, fraction, splat(1.0f)) * (Floats)((Words)shifted << 23);
 }
 
 KVFOLD_INLINE float exp2_scalar(float x) { return exp2_lanes(splat(x))[0]; }

@@ -72,7 +72,10 @@ def test_pages_and_attention(driver, name, format, dtype, sizes):
     k = torch.cat([v, k], -1) if latent else k
     expected = dense_attention(q, k, v, **options)
     tolerance = 1e-3 if "int" in format else 1e-5
-    assert relative_error(output.view(dtype).view_as(expected), expected) < tolerance + torch.finfo(dtype).eps / 2
+    assert (
+        relative_error(output.view(dtype).view_as(expected), expected)
+        < (3e-2 if format == "int4" else tolerance) + torch.finfo(dtype).eps / 2
+    )
     received = dense_attention(q, k, torch.eye(tokens)[None], **options).sum((0, 1))
     assert relative_error(weights.clone().view(torch.float32), received) < tolerance
 

@@ -30,6 +30,7 @@ class Store(RuleBasedStateMachine):
     def create(self, format, limit):
         torch.manual_seed(0)
         self.kv = kvfold.PagedKVCache(LAYERS, HEADS, WIDTH, format, max_bytes=limit, backend=self.backend)
+        self.rounding = 3e-2 if format == "int4" else 1e-3
         self.loss = {"exact": 0, "int8": 0.02}.get(format, 0.3)
         self.limit, self.dense = limit, {}
 
@@ -79,7 +80,7 @@ class Store(RuleBasedStateMachine):
         queries = [torch.randn(2 * HEADS, 1 + seq % 3, WIDTH) for seq in self.dense]
         outputs = self.kv.attend(layer, list(self.dense), queries)
         for seq, query, output in zip(self.dense, queries, outputs, strict=True):
-            assert relative_error(output, dense_attention(query, *self.kv.get_kv(layer, seq))) < 1e-3
+            assert relative_error(output, dense_attention(query, *self.kv.get_kv(layer, seq))) < self.rounding
 
     @invariant()
     def every_token_is_its_own(self):

@@ -184,6 +184,30 @@ def test_each_layers_hidden_states_can_be_asked_for():
     assert_close(torch.stack(actual), torch.stack(expected))
 
 
+def test_the_decoders_own_code_is_skipped_only_while_that_changes_nothing(monkeypatch):
+    def steps(model, cache):
+        return torch.cat(
+            [logits(model, prompt(4)[:, [n]], cache, position_ids=torch.tensor([[n]])) for n in range(4)], 1
+        )
+
+    def compare():
+        masks.clear()
+        actual = steps(model, kvfold.Cache(model, "exact"))
+        made = len(masks)
+        assert_close(actual, logits(stock, prompt(4)))
+        return made
+
+    (stock, model), masks, make = twins(), [], modeling_llama.create_causal_mask
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", lambda **options: masks.append(1) or make(**options))
+    assert (compare(), compare()) == (1, 0)
+    for each in (stock, model):
+        each.model.embed_tokens.register_forward_hook(lambda *call: 2 * call[2])
+    compare()
+    for each in (stock, model):
+        each.model.layers[1].register_forward_hook(lambda *call: call[2] + 1)
+    assert compare() == 4
+
+
 def test_weights_are_neither_copied_nor_kept():
     model = twins()[1]
     run(model)

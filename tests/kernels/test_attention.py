@@ -24,7 +24,7 @@ def error_of(kv, seq, queries, window=None, **options):
 
 def tolerance(format, dtype=torch.float32):
     rounding = {torch.float32: 1e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[dtype]
-    return rounding + (1e-3 if "int" in str(format) else 0)
+    return 3e-2 if "int4" in format else rounding + (1e-3 if "int" in str(format) else 0)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -83,6 +83,36 @@ def test_a_dominant_key_does_not_erase_its_neighbours(backend, format):
     seq = kv.allocate_sequence()
     kv.append(0, seq, keys, values)
     assert error_of(kv, seq, torch.ones(1, 1, 64)) < 2e-3
+
+
+def test_many_small_weights_are_not_rounded_away(backend):
+    """Every page has one key that is 300 times as heavy as its others, which together still hold a sixth."""
+    keys, values = torch.zeros(1, 4000, 64), torch.ones(1, 4000, 64)
+    keys[0, ::64], values[0, ::64] = 5.7 / 8, -1
+    kv = kvfold.PagedKVCache(1, 1, 64, "int4", backend=backend)
+    kv.append(0, seq := kv.allocate_sequence(), keys, values)
+    assert error_of(kv, seq, torch.ones(1, 1, 64)) < 1e-2
+
+
+@pytest.mark.parametrize("sharpness", [0, 0.5, 2, 4, 30])
+def test_narrow_arithmetic_holds_at_any_sharpness(build, sharpness):
+    kv, seq = filled("cpu", "int4", 9000)
+    assert error_of(kv, seq, sharpness * torch.randn(6, 2, 64)) < 2.5e-2
+
+
+@given(
+    st.sampled_from(FORMATS),
+    st.lists(st.tuples(st.integers(0, 2), st.integers(0, 900), st.integers(1, 5)), max_size=12),
+)
+def test_forks_that_read_their_common_pages_together_get_their_own_results(build, format, forks):
+    kv, first = filled("cpu", format, 1700, width=16)
+    sequences, queries = [first], [torch.randn(6, 1, 16)]
+    for parent, tokens, count in forks:
+        sequences.append(kv.fork_sequence(sequences[parent % len(sequences)]))
+        kv.append(0, sequences[-1], *torch.randn(2, 2, tokens, 16))
+        queries.append(torch.randn(6, count, 16))
+    for seq, query, together in zip(sequences, queries, kv.attend(0, sequences, queries), strict=True):
+        assert torch.equal(together, kv.attend(0, seq, query))
 
 
 def test_the_widest_head_cannot_overflow_an_integer_sum(backend):

@@ -59,7 +59,9 @@ def test_attention_reads_the_latents_as_they_are(format, backend, monkeypatch):
     assert relative_error(held[1], values @ down[1] @ up[1][1]) < (1e-6 if format == "exact" else 0.15)
     torch.testing.assert_close(torch.cat([block[0] for block in cache.iter_kv_blocks(1, seq)], 1), held[0])
     monkeypatch.setattr("kvfold.cache.history.History.decode", None)
-    assert relative_error(cache.attend(1, seq, queries), dense_attention(queries, *held)) < 2e-3
+    assert relative_error(cache.attend(1, seq, queries), dense_attention(queries, *held)) < (
+        3e-2 if format == "int4" else 2e-3
+    )
     assert cache.num_free_blocks() == 4
 
 

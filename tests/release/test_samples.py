@@ -22,7 +22,8 @@ def test_the_prefix_store(name, tmp_path):
     model, store = fixed_model(family), kvfold.PrefixStore(shutil.copytree(DATA / "store-v1", tmp_path / "store"))
     cache = store.prefill(model, IDS, **options)
     assert cache.stats().reused_tokens == 600
-    assert_close(next_logits(model, cache), LOGITS[name], 2e-3)
+    # Attention on 4-bit pages has 8-bit arithmetic, which the release's had not.
+    assert_close(next_logits(model, cache), LOGITS[name], 2e-2 if cache.stats().format == "int4" else 2e-3)
 
 
 def test_the_store_commands(cli, tmp_path):

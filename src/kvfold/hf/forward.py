@@ -39,6 +39,9 @@ def find_cache(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Cache | None
 
 def forward(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> Any:
     """The outermost model that gets a kvfold cache makes the whole call one step."""
+    inner = None if torch.compiler.is_compiling() else running.forward
+    if inner is not None and inner.runner and not args and kwargs.get("cache") is inner.cache:
+        return inner.runner.run_decoder(inner, model, stock, kwargs)
     cache = find_cache(args, kwargs)
     if cache is None or (running.forward is not None and running.forward.cache is cache):
         return stock(*args, **kwargs)

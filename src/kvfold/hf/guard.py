@@ -15,11 +15,12 @@ from kvfold.hf.structure import NUMBERS
 class Guard:
     """A change of a weight in place needs none: the kernels read the model's own memory."""
 
-    def __init__(self, roots: Iterable[nn.Module], stamp: Callable[[list[Any]], bytes | None]) -> None:
+    def __init__(self, roots: Iterable[nn.Module], config: Any, stamp: Callable[[list[Any]], bytes | None]) -> None:
         self._modules = modules = [module for root in roots for module in root.modules()]
-        self._hooks = [hooks for x in modules for hooks in (x._forward_hooks, x._forward_pre_hooks)]
+        self._counted = [hooks for x in modules for hooks in (x._forward_hooks, x._forward_pre_hooks)]
+        self._counted.append(vars(config))
         self._classes = list({type(module) for module in modules})
-        places: list[tuple[Any, str]] = []
+        places: list[tuple[Any, str]] = [(vars(config), name) for name in vars(config)]
         for module in modules:
             names = ["forward", *(name for name in NUMBERS if name in vars(module))]
             places += [
@@ -33,7 +34,7 @@ class Guard:
         self._values: list[Any] = list(map(dict.get, self._owners, self._names))
         self._tensors = [x for x in self._values if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
         self._facts = self._read()
-        dictionaries = {id(x): x for x in (*self._owners, *self._hooks)}
+        dictionaries = {id(x): x for x in (*self._owners, *self._counted)}
         self._stamp, self._watched = stamp, [*modules, *dictionaries.values(), *self._tensors]
         self._last = self._stamps()
 
@@ -55,7 +56,7 @@ class Guard:
         tensors = self._tensors
         return [
             *map(type, self._modules),
-            *map(len, self._hooks),
+            *map(len, self._counted),
             *map(attrgetter("forward"), self._classes),
             *map(Tensor.data_ptr, tensors),
             *map(Tensor.stride, tensors),

@@ -2,11 +2,13 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from kvfold.errors import UnsupportedModel
 
@@ -78,6 +80,8 @@ DECODER_NAMES = {
     *("create_causal_mask", "create_sliding_window_causal_mask", "use_bidirectional_attention"),
     *("create_bidirectional_mask", "create_bidirectional_sliding_window_mask"),
 }
+# With none of these, it is the embedding, one pair of RoPE tables, the layers and a norm.
+SPECIAL_DECODER_NAMES = {"embedding_multiplier", "use_bidirectional_attention"}
 ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
@@ -93,7 +97,7 @@ def check_internals(model: Any, config: Any) -> None:
 
 
 def attention_name(config: Any) -> str | None:
-    name: str | None = config._attn_implementation
+    name: str | None = object.__getattribute__(config, "_attn_implementation_internal")  # a tenth of the usual time
     return name
 
 
@@ -142,6 +146,15 @@ def is_capturing_hook(hook: Any) -> bool:
 
 def is_capturing_outputs() -> bool:
     return bool(output_capturing._active_collector.get())
+
+
+def decoder_output(hidden: Tensor, cache: Any) -> Any:
+    """Its constructor takes as long as a small model's layer."""
+    output = BaseModelOutputWithPast.__new__(BaseModelOutputWithPast)
+    for name, value in (("last_hidden_state", hidden), ("cache", cache)):
+        OrderedDict.__setitem__(output, name, value)
+        vars(output)[name] = value
+    return output
 
 
 def execution_device(module: nn.Module) -> Any:

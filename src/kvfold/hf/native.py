@@ -1,6 +1,7 @@
 """Runs a model's decoder layers as a backend's blocks, once each has been checked against its own code."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,11 +15,13 @@ from kvfold.errors import UnsupportedModel
 from kvfold.hf import internals
 from kvfold.hf.attention import is_plain_call, paged_mask
 from kvfold.hf.guard import Guard
+from kvfold.hf.overrides import own_forward
 from kvfold.hf.running import ForwardPass, PassCache
-from kvfold.hf.structure import Unrecognised, blocks_of, kind_of, passes_layers_on
+from kvfold.hf.structure import Unrecognised, blocks_of, is_plain_decoder, kind_of, passes_layers_on
 
 # A pass this short runs consecutive layers in one call. A longer one returns in between, so that Ctrl-C is quick.
 _CHAINED_TOKENS = 128
+_TENSORS, _SWITCHES = {"input_ids", "position_ids", "attention_mask", "cache"}, {"use_cache", "return_dict"}
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
 _QUANTISED_TOLERANCE = 0.04  # a last bit of difference can round an activation the other way
 
@@ -51,7 +54,10 @@ class NativeModel:
         self.chains: dict[nn.Module, Chain] = {}
         self.guard: Guard | None = None
         self.layers: list[nn.Module] = []
+        self.decoder: Callable[[], Any] = lambda: None  # weak, since the model holds this
+        self.code: object = None  # the decoder's
         self.may_chain = False
+        self.may_skip_code: bool | None = None  # of the decoder; None until that has been checked
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -65,18 +71,20 @@ def decoder_layers(model: Any) -> tuple[nn.Module, list[nn.Module]]:
 
 def current(known: NativeModel, model: Any, backend: Decoder) -> NativeModel:
     """`known`, if the model is still as it was."""
-    decoder, layers = decoder_layers(model)
-    if (
-        known.guard is not None
-        and known.layers == layers
-        and known.guard.holds()
-        and known.may_chain == passes_layers_on(decoder)
-    ):
-        return known
-    fresh = NativeModel()
-    fresh.layers, fresh.may_chain = layers, passes_layers_on(decoder)
-    fresh.guard = Guard([*layers, *filter(None, [decoder._modules.get("norm")])], backend.stamp)
+    if known.guard is not None and (decoder := known.decoder()) is not None:
+        is_same = known.code == _code_of(decoder) and known.layers == list(decoder._modules.get("layers") or ())
+        if is_same and known.guard.holds():
+            return known
+    fresh, (decoder, layers) = NativeModel(), decoder_layers(model)
+    fresh.decoder, fresh.code, fresh.layers = weakref.ref(decoder), _code_of(decoder), layers
+    fresh.may_chain = passes_layers_on(decoder)
+    fresh.may_skip_code = None if fresh.may_chain and is_plain_decoder(decoder) else False
+    fresh.guard = Guard([*layers, *filter(None, [decoder._modules.get("norm")])], decoder.config, backend.stamp)
     return fresh
+
+
+def _code_of(decoder: nn.Module) -> object:
+    return type(decoder).forward, own_forward(decoder)
 
 
 class NativePass:
@@ -85,6 +93,7 @@ class NativePass:
         self._whole, self._has_parts, self._reason = 0, False, ""
         self._followers: list[nn.Module] = []  # of a chain that has run, last first
         self._chained: tuple[Any, Any] = None, None  # its output and its RoPE tables
+        self._entered: Any = None  # the input of a chain of all layers
 
     def outcome(self) -> tuple[str, str | None]:
         """What ran, and why not all of it was native."""
@@ -120,6 +129,37 @@ class NativePass:
         self._whole, self._has_parts = self._whole + (unit.kind == "layer"), True
         output = self._attend(forward, module, unit, x, rope)
         return output if unit.kind == "layer" else (output, None)
+
+    def run_decoder(self, forward: ForwardPass, decoder: Any, stock: Callable[..., Any], options: Any) -> Any:
+        """A small model's own code around its layers takes a fifth of a step, mostly for a mask that nothing reads."""
+        known, ids, positions = self._model, options.get("input_ids"), options.get("position_ids")
+        is_usual = all(
+            x is None or name in _TENSORS or (name in _SWITCHES and x is True) for name, x in options.items()
+        )
+        is_whole = forward.step.is_plain and forward.step.firsts[-1] <= _CHAINED_TOKENS and forward.packing is None
+        if not (is_usual and is_whole and decoder is known.decoder()) or ids is None or positions is None:
+            return stock(**options)
+        parts = embed, tables, norm = [decoder._modules.get(name) for name in ("embed_tokens", "rotary_emb", "norm")]
+        if not known.may_skip_code:
+            output = stock(**options)
+            if known.may_skip_code is None and self._entered is not None:
+                known.may_skip_code = (
+                    list(output) == ["last_hidden_state", "cache"]
+                    and not any(x._forward_hooks or x._forward_pre_hooks for x in parts)
+                    and torch.equal(x := embed(ids), self._entered)
+                    and all(map(torch.equal, tables(x, position_ids=positions), self._chained[1]))
+                    and torch.equal(norm(self._chained[0]), output[0])
+                )
+            return output
+        x = embed(ids)
+        options = {"position_embeddings": tables(x, position_ids=positions), "cache": forward.cache}
+        for layer in known.layers:
+            window = getattr(getattr(known.units[layer], "attention", None), "window", 0)
+            x = layer(x, attention_mask=paged_mask(*forward.shape, window), position_ids=positions, **options)
+            if len(self._followers) == len(known.layers) - 1:
+                break
+        self._followers = []
+        return internals.decoder_output(norm(x), forward.cache)
 
     def _suits(self, forward: ForwardPass, unit: Unit, x: Any, rope: Any, args: Any, options: Any) -> bool:
         if type(x) is not Tensor or x.dtype != unit.dtype or not x.is_cpu or x.shape[-1] != unit.width or len(args) > 1:
@@ -158,6 +198,7 @@ class NativePass:
         output = output if packing is None else packing.unpack(output)
         self._followers, self._chained = chain.followers[::-1], (output, tables)
         self._whole += len(chain.followers)
+        self._entered = x if len(chain.layers) == len(self._model.layers) else None
         return output
 
     def _chain(self, forward: ForwardPass, first: nn.Module, unit: Unit, x: Tensor, rope: Any) -> Chain:

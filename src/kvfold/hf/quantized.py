@@ -14,13 +14,13 @@ _VALUES_AT_ONCE = 1 << 22
 
 class _Quantized(nn.Module):
     packed: Tensor
-    like: Tensor
 
     def __init__(self, packed: Tensor, bits: int, outputs: int, inputs: int, like: Tensor) -> None:
         super().__init__()
         self.bits, self.out_features, self.in_features = bits, outputs, inputs
         self.register_buffer("packed", packed)
-        self.register_buffer("like", like.new_empty(0), persistent=False)  # follows the model's dtype
+        # It follows the model's dtype. transformers looks for a first parameter at every step, to learn the device.
+        self.like = nn.Parameter(like.new_empty(0), requires_grad=False)
 
     @property
     def weight(self) -> Tensor:

@@ -46,6 +46,12 @@ def passes_layers_on(decoder: nn.Module) -> bool:
     return names is not None and names <= internals.DECODER_NAMES and own_forward(decoder) is None
 
 
+def is_plain_decoder(decoder: nn.Module) -> bool:
+    """Whether its code is nothing but its embedding, RoPE's tables, its layers and its norm."""
+    names = _names_in(type(decoder).forward) or set()
+    return {"embed_tokens", "rotary_emb", "norm"} <= names <= internals.DECODER_NAMES - internals.SPECIAL_DECODER_NAMES
+
+
 def recognisable(module: nn.Module) -> Iterator[nn.Module]:
     """The module, or else the largest recognisable parts of it."""
     if kind_of(module):
@@ -151,6 +157,7 @@ def _kind_of_code(forward: Any) -> str | None:
     return next((kind for kind, (needed, allowed) in internals.BLOCK_NAMES.items() if needed <= names <= allowed), None)
 
 
+@cache
 def _names_in(function: Any) -> set[str] | None:
     return set(inspect.unwrap(function).__code__.co_names) if _is_stock(function) else None
 
