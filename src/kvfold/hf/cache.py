@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -27,6 +28,7 @@ from kvfold.hf.steps import attachment_of, replayed
 from kvfold.policies import Policy, ThinK
 from kvfold.runtime.compression import apply_changes, plan_changes
 from kvfold.runtime.feed import Chunk, Drafting
+from kvfold.setting import Setting
 from kvfold.storage import cache_file
 from kvfold.storage.cache_file import Rows
 from kvfold.storage.container import Contents, validating
@@ -61,6 +63,8 @@ class Cache(PassCache):
         snapshot_interval: int = 64,
         snapshot_bytes: int | str | None = None,
     ) -> None:
+        if isinstance(format, str) and any(sign in format for sign in "+:"):
+            raise InvalidInput(f"{format!r:.80} is a setting, not a format. Pass it to Cache.from_setting.")
         pools, shape, source = Pools(backend, max_bytes), architecture(model), "given"
         if scales is None and latent is None and "fp8_e4m3" in parse_format(format):  # checkpoints' follow its range
             scales, source = checkpoint_scales(model), "checkpoint"
@@ -68,6 +72,14 @@ class Cache(PassCache):
         projections = None if latent is None else load_projections(latent)
         options = fixed, source, projections, snapshot_interval, snapshot_bytes
         self._bind(model, Settings.of(shape, pools, format, evict, prune, *options))
+
+    @classmethod
+    def from_setting(cls, model: nn.Module, setting: str | Setting, tokenizer: Any = None, **options: Any) -> "Cache":
+        """A cache for a setting as the commands spell it, such as "int4+kvzip:0.75".
+
+        `tokenizer` goes to a policy that replays the prompt. `options` are the constructor's other arguments.
+        """
+        return cls(model, **setting_options(setting, tokenizer, options))
 
     def _bind(self, model: nn.Module, settings: Settings) -> None:
         refuse_prefix_tuning(model)
@@ -250,6 +262,17 @@ class Cache(PassCache):
             raise OutOfPages(
                 f"The cache needs {size:,} bytes, and max_bytes is {limit:,}. Raise it, or use a smaller format."
             )
+
+
+def setting_options(setting: str | Setting, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `Cache` that a setting stands for, together with the other `options`."""
+    if not isinstance(setting, str | Setting):
+        raise InvalidInput(f'A setting is a string such as "int4+kvzip:0.75", not {setting!r:.80}.')
+    parsed = Setting.parse(setting) if isinstance(setting, str) else setting
+    chosen = {name: value for name, value in parsed.cache_options(tokenizer).items() if value is not None}
+    if twice := sorted(chosen.keys() & options.keys()):
+        raise InvalidInput(f"The setting {parsed} decides {twice[0]} already. Leave out {twice[0]}=.")
+    return chosen | dict(options)
 
 
 def _bytes_of(rows: Rows) -> int:

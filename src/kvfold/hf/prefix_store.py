@@ -15,13 +15,14 @@ from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.cache.settings import Settings
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
-from kvfold.hf.cache import Cache
+from kvfold.hf.cache import Cache, setting_options
 from kvfold.hf.identity import store_keys
 from kvfold.hf.model import check_context, checked_ids, input_device, invocations, layer_devices, outer_model
 from kvfold.hf.prefill import prefill
 from kvfold.hf.steps import attachment_of
 from kvfold.hf.tokens import first_invocation
 from kvfold.runtime.feed import DOCUMENT_TOKENS
+from kvfold.setting import Setting
 from kvfold.sizes import parse_size
 from kvfold.storage.cache_file import Rows
 from kvfold.storage.policies import is_built_in
@@ -63,11 +64,23 @@ class PrefixStore:
         return f"kvfold.PrefixStore({str(self)!r}, max_bytes={self._max_bytes})"
 
     @torch.no_grad()
-    def prefill(self, model: nn.Module, input_ids: Tensor, *, progress: bool = True, **cache_options: Any) -> Cache:
+    def prefill(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        *,
+        setting: str | Setting | None = None,
+        tokenizer: Any = None,
+        progress: bool = True,
+        **cache_options: Any,
+    ) -> Cache:
         """A `Cache(model, **cache_options)` of all but the last of `input_ids`, ready for generate().
 
-        A store that fails costs a warning and the time to compute the cache.
+        With a `setting`, it is made as `Cache.from_setting` makes it. A store that fails costs a warning and the time
+        to compute the cache.
         """
+        if setting is not None:
+            cache_options = setting_options(setting, tokenizer, cache_options)
         cache, outer = Cache(model, **cache_options), outer_model(model)
         cache._check_model(outer)
         ids = checked_ids(input_ids, outer)
