@@ -26,6 +26,7 @@ class Recipe:
     dtype: str
     device: str
     store: StoreChoice | None
+    weights: str | None = None
 
 
 class Worker:
@@ -35,7 +36,7 @@ class Worker:
         self._store = None if recipe.store is None else PrefixStore(*recipe.store)
         self._memos = None if recipe.store is None else recipe.store.memos()
         self._tokenizer = load_tokenizer(recipe.model)
-        self._model = load_model(recipe.model, recipe.dtype, recipe.device)
+        self._model = load_model(recipe.model, recipe.dtype, recipe.device, recipe.weights)
         self._options = recipe.setting.cache_options(self._tokenizer)
         Cache(self._model, **self._options)  # a setting that cannot work stops the job, and is no row's error
         self._last: tuple[str, Reader, Cache] | None = None

@@ -52,6 +52,7 @@ def calibrate(
     scheme: str = "kv_scale",
     per_head: bool = False,
     server: str | None = None,
+    weights: str | None = None,
     dtype: str = "auto",
     device: str = "auto",
     overwrite: bool = False,
@@ -61,7 +62,8 @@ def calibrate(
     """Writes a copy of a model, from a folder or the Hub, with FP8 KV scales measured on text.
 
     The arguments are the flags of `kvfold calibrate`. `server` is `--for`: it chooses the scheme, unless `scheme` is
-    other than the default. `report` is told which text is used, before the long part.
+    other than the default. `report` is told which text is used, before the long part. With `weights`, the
+    scales are measured on the quantised model; the copy always has the checkpoint's own weights.
     """
     if not isinstance(model_dir, str | os.PathLike) or not isinstance(output_dir, str | os.PathLike):
         raise InvalidInput("calibrate copies a checkpoint: give its folder or Hub name, and a folder to write.")
@@ -75,14 +77,14 @@ def calibrate(
     check_destination(target, model_folder(name), overwrite, map(Path, files))
     corpus = choose_corpus(files, field, encoding, dataset, dataset_config, split, calib_size)
 
-    tokenizer, model = load_tokenizer(name), load_model(name, dtype, device)
+    tokenizer, model = load_tokenizer(name), load_model(name, dtype, device, weights)
     source = model_folder(name)
-    if source is None or not (weights := tensor_files(source)):
+    if source is None or not (shards := tensor_files(source)):
         raise InvalidInput(f"Cannot find the files of {name}. Download it to a folder, and give that.")
     config = read_config(source)
     if server is not None:
         layout = scheme_for(server, named, per_head, config)
-    layout.check(config, weights)
+    layout.check(config, shards)
     if per_head and any(map(is_latent, model.modules())):
         raise InvalidInput("This model caches one latent for all of its heads. Leave out --per-head.")
 
@@ -96,7 +98,7 @@ def calibrate(
 
     check_destination(target, source, overwrite, map(Path, files))
     with new_folder(target, overwrite) as draft:
-        copy_with_scales(source, draft, layout.tensors(scales, weights), layout.config(config))
+        copy_with_scales(source, draft, layout.tensors(scales, shards), layout.config(config))
     scales = {layer: (key.float().squeeze(), value.float().squeeze()) for layer, (key, value) in scales.items()}
     servers = {each: support(each, layout, config) for each in NAMES}
     return Calibration(target, scales, corpus.source, len(samples), tokens, layout.name, servers)

@@ -34,6 +34,7 @@ def calibrate_latents(
     sample_tokens: int,
     dtype: str,
     device: str,
+    weights: str | None,
     overwrite: bool,
     report: Callable[[str], object],
 ) -> LatentFit:
@@ -42,7 +43,7 @@ def calibrate_latents(
         raise InvalidInput(f"--latent-ratio is the fraction of channels removed: from 0 to below 1, not {ratio}.")
     path = Path(os.path.expanduser(output_dir), FILE_NAME)
     _check_destination(path, overwrite)
-    tokenizer, model = load_tokenizer(name), load_model(name, dtype, device)
+    tokenizer, model = load_tokenizer(name), load_model(name, dtype, device, weights)
     if any(map(is_latent, model.modules())):
         raise InvalidInput("This model caches latents already, so there is nothing to fit. Leave out --latent-ratio.")
     length = min(sample_tokens, context_length(text_config(model)) or sample_tokens)

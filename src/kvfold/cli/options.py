@@ -1,14 +1,25 @@
 """The flags that several commands share."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from kvfold.setting import Setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[str, typer.Option("--model", help="A name on the Hugging Face Hub, or a folder.")]
 Dtype = Annotated[str, typer.Option("--dtype", help="auto (the checkpoint's), float32, bfloat16 or float16.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, or any other PyTorch device.")]
+Weights = Annotated[
+    str | None,
+    typer.Option("--weights", help="int8 or int4: quantise the weights as they load.", show_default="as they are"),
+]
+SettingText = Annotated[
+    str | None,
+    typer.Option("--setting", "-s", help="How the cache is compressed, such as int4+kvzip:0.75.", show_default="int8"),
+]
 Format = Annotated[
     str, typer.Option("--format", help="exact, int8, int4, fp8_e4m3 or fp8_e5m2; or a pair, KEYS,VALUES.")
 ]
@@ -31,3 +42,24 @@ NoStore = Annotated[bool, typer.Option("--no-store", help="Neither reuse nor sto
 Encoding = Annotated[str | None, typer.Option("--encoding", help="Of the input files.", show_default="detected")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", min=1, help="The longest answer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+
+_PARTS_OF_A_SETTING = ("format", "evict", "compression_ratio", "budget", "adaptive", "prune", "latent")
+
+
+def given_flags(context: typer.Context, *names: str) -> list[str]:
+    """The flags of those parameters that are on the command line, even if they repeat the default."""
+    typed = [name for name in names if getattr(context.get_parameter_source(name), "name", None) == "COMMANDLINE"]
+    return [each.opts[0] for each in context.command.params if each.name in typed]
+
+
+def chosen_setting(context: typer.Context) -> "Setting":
+    """From the command's parameter `setting_text`, or else from those that each give a part of a setting."""
+    text = context.params["setting_text"]
+    if text is not None and (clashing := given_flags(context, *_PARTS_OF_A_SETTING)):
+        context.fail(f"--setting cannot be combined with {clashing[0]}. Put the whole setting after --setting.")
+
+    from kvfold.setting import Setting
+
+    if text is not None:
+        return Setting.parse(text)
+    return Setting(**{name: context.params[name] for name in _PARTS_OF_A_SETTING if name in context.params})

@@ -11,6 +11,7 @@ from kvfold.checks import resolve_device
 from kvfold.errors import InvalidInput
 from kvfold.hf.attach import attach
 from kvfold.hf.model import context_length
+from kvfold.hf.weights import check_weights, replace_weights
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -31,10 +32,12 @@ def load_context_length(name: str) -> int | None:
     return context_length(_from_pretrained(AutoConfig, name).get_text_config(decoder=True))
 
 
-def load_model(name: str, dtype: str = "auto", device: str = "auto") -> Any:
+def load_model(name: str, dtype: str = "auto", device: str = "auto", weights: str | None = None) -> Any:
     """The model, attached. It runs no remote code and reads no pickled weights."""
     if dtype not in DTYPES:
         raise InvalidInput(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    if weights is not None:
+        check_weights(weights)
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     target = resolve_device(device)
@@ -50,6 +53,8 @@ def load_model(name: str, dtype: str = "auto", device: str = "auto") -> Any:
         raise InvalidInput(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole causal language model."
         )
+    if weights is not None:
+        replace_weights(model, weights, is_disposable=True)
     return attach(model.to(target))
 
 

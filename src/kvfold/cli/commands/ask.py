@@ -25,6 +25,7 @@ def register(app: typer.Typer) -> None:
 
 
 def ask(
+    context: typer.Context,
     files: Annotated[
         list[str] | None,
         typer.Argument(
@@ -35,6 +36,7 @@ def ask(
         list[str] | None, typer.Option("--question", "-q", help="Repeat it for more. With none, chat.")
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
+    setting_text: options.SettingText = None,
     format: options.Format = "int8",
     evict: options.Evict = None,
     compression_ratio: options.CompressionRatio = None,
@@ -45,6 +47,7 @@ def ask(
     store: options.Store = None,
     no_store: options.NoStore = False,
     max_new_tokens: options.MaxNewTokens = 256,
+    weights: options.Weights = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     encoding: options.Encoding = None,
@@ -64,9 +67,7 @@ def ask(
     document = join_sources(sources)
     keyboard = None if questions else Keyboard(stdin_is_taken=STANDARD_INPUT in files, keeps_history=not no_store)
 
-    from kvfold.setting import Setting
-
-    setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
+    setting = options.chosen_setting(context)
 
     from kvfold.hf.cache import Cache
     from kvfold.hf.loading import load_context_length, load_model, load_tokenizer, quieten_transformers
@@ -77,7 +78,7 @@ def ask(
     quieten_transformers()
     tokenizer = load_tokenizer(model)
     check_fit(tokenizer, sources, questions or [], load_context_length(model), memos)
-    reader = Reader(load_model(model, dtype, device), tokenizer, document, memos)
+    reader = Reader(load_model(model, dtype, device, weights), tokenizer, document, memos)
 
     began, cache_options = time.perf_counter(), setting.cache_options(tokenizer)
     cache = Cache(reader.model, **cache_options)

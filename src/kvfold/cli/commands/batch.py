@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -16,12 +17,14 @@ def register(app: typer.Typer) -> None:
 
 
 def batch(
+    context: typer.Context,
     file: Annotated[str, typer.Argument(metavar="JOBS", help="JSON Lines or CSV, with a document and a question.")],
     output: Annotated[str, typer.Option("--output", "-o", help="The JSON Lines or .csv file to write, or to resume.")],
     redo: Annotated[
         bool, typer.Option("--redo", help="Drop the output's answers that match no row, and keep the rest.")
     ] = False,
     model: options.Model = options.DEFAULT_MODEL,
+    setting_text: options.SettingText = None,
     format: options.Format = "int8",
     evict: options.Evict = None,
     compression_ratio: options.CompressionRatio = None,
@@ -37,6 +40,7 @@ def batch(
     workers: Annotated[
         int | None, typer.Option("--workers", min=1, help="On Ray.", show_default="one for each GPU, or each node")
     ] = None,
+    weights: options.Weights = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     encoding: options.Encoding = None,
@@ -45,19 +49,18 @@ def batch(
     """Answer many questions about many documents. Run it again to resume."""
     from kvfold.batch.jobs import read_jobs
     from kvfold.batch.results import open_results
-    from kvfold.setting import Setting
     from kvfold.storage.prefixes.choice import store_unless_declined
 
     if workers is not None and ray is None:
         raise InvalidInput("--workers needs --ray. Without it, one process uses all the cores.")
-    model, latent = _from_anywhere(model), latent and _from_anywhere(latent)
-    setting = Setting(format, evict, compression_ratio, budget, adaptive, prune, latent)
+    model, setting = _from_anywhere(model), options.chosen_setting(context)
+    setting = replace(setting, latent=setting.latent and _from_anywhere(setting.latent))
     choice = store_unless_declined(store, no_store)
     if choice and "://" not in choice.location:
         choice = choice._replace(location=os.path.abspath(os.path.expanduser(choice.location)))
-    jobs = read_jobs(
-        file, encoding, [model, str(setting), dtype, max_new_tokens], note, choice.memos() if choice else None
-    )
+    # Without --weights, a row's key is the one that earlier releases wrote.
+    basis = [model, str(setting), dtype, max_new_tokens, *([weights] if weights else [])]
+    jobs = read_jobs(file, encoding, basis, note, choice.memos() if choice else None)
     with open_results(output, jobs, redo) as results:
         from kvfold.batch.run import run_jobs
         from kvfold.batch.worker import Recipe
@@ -69,7 +72,7 @@ def batch(
             note(f"Dropping the answers ({len(results.outdated):,}) of rows that were changed or removed.")
         if choice:
             note(f"Keeping what is read in {PrefixStore(*choice)}. --no-store turns that off.")
-        recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice)
+        recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice, weights)
         run_jobs(jobs, results, recipe, batch_size, ray, workers, note)
     errors = [(job.row, error) for job in jobs if (error := results.outcomes[job.key].get("error"))]
     note(f"Wrote {output}: {len(jobs) - len(errors):,} answered, {len(errors):,} failed.")

@@ -47,6 +47,7 @@ def calibrate(
     dataset: Annotated[str | None, typer.Option("--dataset", help="A data set on the Hub, in place of files.")] = None,
     dataset_config: Annotated[str | None, typer.Option("--dataset-config", help="The data set's subset.")] = None,
     split: Annotated[str, typer.Option("--split", help="The data set's split.")] = "train",
+    weights: options.Weights = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")] = False,
@@ -67,13 +68,22 @@ def calibrate(
         corpus = choose_corpus(files or (), field, encoding, dataset, dataset_config, split, calib_size)
         with _unwinding_on_termination():
             fit = calibrate_latents(
-                model, output_dir, latent_ratio, corpus, calib_size, sample_tokens, dtype, device, overwrite, note
+                model,
+                output_dir,
+                latent_ratio,
+                corpus,
+                calib_size,
+                sample_tokens,
+                dtype,
+                device,
+                weights,
+                overwrite,
+                note,
             )
         summary = f"Wrote {fit.path}, with latent projections for {len(fit.ranks)} layers. Pass it to --latent."
         show((json.dumps(vars(fit)) if as_json else summary) + "\n")
         return
-    is_named = getattr(context.get_parameter_source("scheme"), "name", None) == "COMMANDLINE"
-    if server in ("vllm", "sglang") and scheme == "kv_scale" and is_named:
+    if server in ("vllm", "sglang") and scheme == "kv_scale" and options.given_flags(context, "scheme"):
         raise InvalidInput(f"--scheme kv_scale does not suit --for {server}. Leave out one of them.")
     with _unwinding_on_termination():
         result = run(
@@ -91,6 +101,7 @@ def calibrate(
             scheme=scheme,
             per_head=per_head,
             server=server,
+            weights=weights,
             dtype=dtype,
             device=device,
             overwrite=overwrite,

@@ -51,6 +51,7 @@ def evaluate(
     picture: Annotated[Path | None, typer.Option("--plot", help="Draw quality against size in this PNG file.")] = None,
     field: corpus_options.Field = None,
     encoding: options.Encoding = None,
+    weights: options.Weights = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -83,7 +84,7 @@ def evaluate(
     from kvfold.hf.model import text_config
 
     quieten_transformers()
-    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)
+    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device, weights)
     longest = context_of(text_config(loaded))
     cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, longest)
     lengths = f"{len(cases[0].prompt):,} tokens, and {scored_tokens} more after each"
