@@ -101,13 +101,18 @@ def encode_ids(ids: Iterable[int] | NDArray[np.integer]) -> bytes:
 
 def unpaged_bytes(sequences: Iterable[Sequence]) -> int:
     """Of records, recurrent state and held queries. What sequences share counts once."""
+    return sum(unpaged_parts(sequences).values())
+
+
+def unpaged_parts(sequences: Iterable[Sequence]) -> dict[int, int]:
+    """The bytes of each, by its `id`."""
     parts: dict[int, int] = {}
     for sequence in sequences:
         parts |= {id(history.records): history.records.nbytes for history in sequence.histories}
         tensors = [*sequence.recurrent.tensors()] if sequence.recurrent else []
         tensors += [seen.queries for seen in sequence.pending.observations.values()] if sequence.pending else []
         parts |= {id(x): x.nbytes for x in tensors}
-    return sum(parts.values())
+    return parts
 
 
 def total_bytes(sequences: list[Sequence]) -> int:

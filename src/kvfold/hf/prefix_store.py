@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.cache.settings import Settings
+from kvfold.cache.sharing import shareable_prefix, shortest_usable
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache, setting_options
@@ -26,7 +27,7 @@ from kvfold.setting import Setting
 from kvfold.sizes import parse_size
 from kvfold.storage.cache_file import Rows
 from kvfold.storage.policies import is_built_in
-from kvfold.storage.prefixes.entries import checkpoints, load_prefix, shareable_prefix, shortest_usable, store_prefix
+from kvfold.storage.prefixes.entries import checkpoints, load_prefix, store_prefix
 from kvfold.storage.prefixes.inventory import SizeLimit
 from kvfold.storage.prefixes.locations import open_location
 from kvfold.storage.prefixes.tree import Branch, Tokens, shared_tokens

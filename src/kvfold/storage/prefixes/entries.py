@@ -7,8 +7,8 @@ from kvfold.cache.history import History
 from kvfold.cache.recurrent import Recurrent
 from kvfold.cache.sequence import Sequence, encode_ids
 from kvfold.cache.settings import Settings
+from kvfold.cache.sharing import needs_state, paged_layers, shortest_usable
 from kvfold.formats import PAGE_TOKENS
-from kvfold.policies import ReplayPolicy
 from kvfold.storage.cache_file import Devices, Rows, add_rows, read_rows
 from kvfold.storage.container import Contents, require
 from kvfold.storage.histories import read_clipped, read_geometry
@@ -16,35 +16,6 @@ from kvfold.storage.prefixes.blocks import BLOCK_TOKENS, blank_history, copy_blo
 from kvfold.storage.prefixes.tree import Branch, Lost, Tokens
 
 _ATTEMPTS = 8
-
-
-def paged_layers(settings: Settings) -> list[int]:
-    """The layers whose pages depend only on the tokens up to them, so that a longer prompt's serve a shorter one."""
-    return [] if settings.compressed else [layer for layer, window in settings.model.windows.items() if not window]
-
-
-def needs_state(settings: Settings) -> bool:
-    """Whether pages alone are not enough. Narrow keys lose too much without their recent tokens."""
-    model = settings.model
-    return len(paged_layers(settings)) < len(model.windows) + len(model.recurrent) or settings.projections is not None
-
-
-def shortest_usable(settings: Settings, length: int) -> int:
-    """The shortest prefix that a prompt of `length` tokens may continue from."""
-    if settings.compressed and (settings.prune or not isinstance(settings.evict, ReplayPolicy)):
-        return length  # what was dropped was chosen with the end of that prompt in view
-    switch = settings.model.rope_switch
-    return switch + 1 if switch is not None and length > switch else 1
-
-
-def shareable_prefix(sequence: Sequence, most: int) -> Sequence | None:
-    """The longest, of up to `most` tokens, that another prompt may continue from."""
-    if most >= sequence.length:
-        return sequence
-    if sequence.settings.compressed or sequence.settings.projections is not None:
-        return None
-    most = sequence.recurrent.mark_before(most) if sequence.recurrent else most
-    return sequence.crop(most) if most and sequence.can_resume_at(most) else None
 
 
 def checkpoints(settings: Settings, reused: int, shared: int, length: int) -> list[int]:

@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from kvfold.cache.sharing import Tokens as Tokens
+from kvfold.cache.sharing import shared_tokens as shared_tokens
 from kvfold.errors import CacheFileError
 from kvfold.storage.container import Contents, header_end, parse, peek, require, serialise, validating
 from kvfold.storage.prefixes.locations import Location
-
-Tokens = NDArray[np.signedinteger]
 
 NAME = re.compile(r"[0-9a-f]{32}-(?P<start>\d+)(\.block|/[0-9a-f]{32}-(?P<length>\d+)\.state)")
 _KIND = "prefix"
@@ -62,12 +61,6 @@ def read_manifest(location: Location, name: str) -> Any:
 def cause_of(error: CacheFileError) -> str:
     """Without its last sentence, which is advice for a file that the user saved."""
     return str(error).rpartition(". ")[0] + "."
-
-
-def shared_tokens(one: Tokens, other: Tokens) -> int:
-    length = min(len(one), len(other))
-    differing = np.flatnonzero(one[:length] != other[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 class Branch:
