@@ -1,5 +1,8 @@
 """Pools, inputs and dispatches that are larger than the device takes at once."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -62,3 +65,9 @@ def test_the_longest_dispatch_is_not_cut_short(target, monkeypatch):
     job, softmax = job_for(target, torch.randn(1, 1, 1, 1152), 576, [span]), Softmax(1, True, 0.03)
     target.backend.attend([job], softmax)
     assert error_of(job, softmax) < tolerance(target)
+
+
+def test_triton_can_be_imported_after_the_device_is_open(target):
+    pytest.importorskip("triton")
+    program = "from kvfold.backends.webgpu.device import open_device; open_device(); import triton"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

@@ -1,6 +1,7 @@
 """The process's one WebGPU device, with its buffers and cached pipelines. Only this module imports wgpu."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -88,6 +89,9 @@ def open_device() -> Device:
         raise BackendUnavailable(
             f'The webgpu backend needs the wgpu package ({error}). Run `pip install ".[webgpu]"` in a clone of kvfold.'
         ) from error
+    # Triton crashes if it loads after the LLVM in Mesa's drivers, and PyTorch imports it whenever it is installed.
+    with suppress(ImportError):
+        import_module("triton._C.libtriton")
     try:
         return Device(wgpu, wgpu.gpu.request_adapter_sync(power_preference="high-performance"))
     except (RuntimeError, OSError, wgpu.GPUError) as error:
