@@ -7,13 +7,15 @@ FORMATS = ["exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def dense_attention(q, k, v, scale=None, window=None, softcap=None, sinks=None):
-    """q is [q_heads, L, D]; k and v are [kv_heads, S, D]."""
+def dense_attention(q, k, v, scale=None, window=None, softcap=None, sinks=None, biases=None):
+    """q is [q_heads, L, D]; k and v are [kv_heads, S, D]; biases are [S]."""
     q, k, v = q.double(), k.double(), v.double()
     k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
     logits = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
+    if biases is not None:
+        logits = logits + biases.double()
     queries, keys = logits.shape[-2:]
     age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
     logits = logits.masked_fill((age < 0) | (age >= (window or keys)), -torch.inf)

@@ -132,18 +132,18 @@ template <class C> KVFOLD_INLINE Floats nearest_level(Floats x) {
 
 // Picks the step that fits best, then a scale that leaves dot products unbiased. The sums are over
 // small integers, so they are exact in any order.
-inline void search_int4_step(const Floats* x, int width, Floats largest, Floats& gain, Floats& scale) {
+template <class C> void search_step(const Floats* x, int width, Floats largest, Floats& gain, Floats& scale) {
   constexpr int kCandidates = 6;
   constexpr float kGrid = 160;
   Floats gains[kCandidates], matches[kCandidates] = {}, powers[kCandidates] = {}, energy{};
-  for (int i = 0; i < kCandidates; ++i) gains[i] = (7.5f + 0.5f * i) / largest;
+  for (int i = 0; i < kCandidates; ++i) gains[i] = (C::kFirstReach + C::kReachStep * i) / largest;
   const Floats to_grid = kGrid / largest;
   for (int c = 0; c < width; ++c) {
     const Floats target = nearest(x[c] * to_grid);
     energy = fused(target, target, energy);
     KVFOLD_UNROLL
     for (int i = 0; i < kCandidates; ++i) {
-      const Floats level = nearest_level<Int4>(x[c] * gains[i]);
+      const Floats level = nearest_level<C>(x[c] * gains[i]);
       matches[i] = fused(level, target, matches[i]);
       powers[i] = fused(level, level, powers[i]);
     }
@@ -193,8 +193,8 @@ template <class C> void encode_integers(const Block& block, const uint8_t* previ
   const Ints vanishing = largest < kSmallestScale;
   largest = maximum(largest, splat(kSmallestScale));
   Floats gain{}, scale;
-  if constexpr (C::kBits == 4) {
-    search_int4_step(x, width, largest, gain, scale);
+  if constexpr (C::kIsNarrow) {
+    search_step<C>(x, width, largest, gain, scale);
   } else {
     scale = round_up_to_bf16(largest / 128.0f);
     gain = 1.0f / scale;
@@ -220,9 +220,8 @@ inline int64_t encode_block(const Block& block, const uint8_t* previous) {
     read_row(block.job.source, 0, block.source_token + t, width, row);
     for (int c = 0; c < width; ++c) store(reinterpret_cast<float*>(x + c) + t, row[c]);
   }
+  if (is_integer(codec)) return with_integer_codec(codec, [&](auto traits) { encode_integers<decltype(traits)>(block, previous, x); }), 0;
   switch (codec) {
-    case Codec::int8: return encode_integers<Int8>(block, previous, x), 0;
-    case Codec::int4: return encode_integers<Int4>(block, previous, x), 0;
     case Codec::e4m3: return encode_floats<E4M3>(block, x);
     case Codec::e5m2: return encode_floats<E5M2>(block, x);
     default: return encode_floats<F16>(block, x);
@@ -242,6 +241,8 @@ inline int64_t append(const Append& job) {
       memset(page + plane.codes, 0, plane.code_bytes);
       if (plane.scales >= 0) memset(page + plane.scales, 0, 2 * tokens);
     }
+    // A slot that a crop has freed may still have the bias of its last token.
+    if (job.is_keys && job.layout->biases >= 0) memset(page + job.layout->biases + 2 * slot, 0, 2 * (slot ? count : tokens));
     clipped += encode_block({job, plane, page, slot, count, done}, index > 0 ? job.pages[index - 1] : nullptr);
     done += count;
   }

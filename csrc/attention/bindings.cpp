@@ -143,10 +143,11 @@ void attend_layer(Step& step, int layer, bool append, const Input& keys, const I
 void bind_attention(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def("__init__",
-           [](Pool* pool, int keys, int key_width, int values, int value_width, int page_tokens, int32_t pages) {
+           [](Pool* pool, int keys, int key_width, int values, int value_width, int page_tokens, int32_t pages, bool has_biases) {
              require(pages > 0, "a slab needs at least one page");
-             new (pool) Pool{checked_layout(keys, key_width, values, value_width, page_tokens), pages};
-           })
+             new (pool) Pool{checked_layout(keys, key_width, values, value_width, page_tokens, has_biases), pages};
+           },
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), "has_biases"_a = false)
       .def("set_slab", set_slab, "index"_a, "memory"_a.none())
       .def("close_slab", close_slab)
       .def_prop_ro("page_bytes", [](const Pool& pool) { return pool.layout.page_bytes; });

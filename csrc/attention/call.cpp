@@ -6,11 +6,11 @@
 
 namespace kvfold {
 
-Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens) {
-  for (int codec : {keys, values}) require(0 <= codec && codec <= int(Codec::int4), "unknown codec");
+Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens, bool has_biases) {
+  for (int codec : {keys, values}) require(0 <= codec && codec < kCodecs, "unknown codec");
   for (int64_t width : {key_width, value_width}) require(0 < width && width <= kMaxWidth, "head size out of range");
   require(page_tokens == 16 || page_tokens == 64, "pages hold 16 or 64 tokens");
-  return make_layout(Codec(keys), int(key_width), Codec(values), int(value_width), page_tokens);
+  return make_layout(Codec(keys), int(key_width), Codec(values), int(value_width), page_tokens, has_biases);
 }
 
 int64_t count_at(const Counts& counts, size_t size, size_t index, int64_t fallback, int64_t limit) {

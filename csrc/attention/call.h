@@ -16,7 +16,7 @@ using Sinks = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cp
 using Counts = Array<int64_t, 1>;
 using Table = Array<int32_t, 2>;
 
-Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens);
+Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens, bool has_biases = false);
 
 // Entry `index` of an optional array, checked against `limit`.
 int64_t count_at(const Counts& counts, size_t size, size_t index, int64_t fallback, int64_t limit);

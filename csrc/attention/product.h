@@ -69,12 +69,12 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
       static_assert(4 * kSteps * 2 * 127 * C::kMask <= 32767, "four words' products have to fit in 16 bits");
       for (int k = first; k < last;) {
         Ints narrow_sums[R][V] = {};
-        if (k + 4 <= last) {
+        if (kSteps <= 2 && k + 4 <= last) {
           KVFOLD_UNROLL
           for (int i = 0; i < 4; ++i) add_word(narrow_sums);
           k += 4;
         } else {
-          for (; k < last; ++k) add_word(narrow_sums);
+          _Pragma("GCC unroll 1") for (const int stop = lesser(k + 4, last); k < stop; ++k) add_word(narrow_sums);
         }
         KVFOLD_UNROLL
         for (int i = 0; i < R * V; ++i) totals[i / V][i % V] += finish_quads(narrow_sums[i / V][i % V]);

@@ -93,8 +93,7 @@ std::vector<Joint> join_tasks(const Softmax& softmax, const std::vector<Planned>
 
 }  // namespace
 
-Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens) {
-  static constexpr int bits[] = {32, 16, 16, 16, 8, 8, 8, 4};
+Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens, bool has_biases) {
   auto is_integer = [](Codec codec) { return codec >= Codec::int8; };
   int size = 0;
   auto take = [&](bool wanted, int bytes, int step) {
@@ -104,16 +103,17 @@ Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int
     return start;
   };
   auto plane = [&](Codec codec, int width, int step) {
-    const int padded = (width + step - 1) / step * step, bytes = padded * page_tokens * bits[int(codec)] / 8;
+    const int padded = (width + step - 1) / step * step, bytes = padded * page_tokens * kCodecBits[int(codec)] / 8;
     return Plane{codec, width, padded, bytes, take(true, bytes, 64), -1, -1, -1};
   };
   Layout layout{};
-  layout.keys = plane(keys, key_width, is_integer(keys) ? 32 / bits[int(keys)] : 1);
+  layout.keys = plane(keys, key_width, is_integer(keys) ? 32 / kCodecBits[int(keys)] : 1);
   layout.values = plane(values, value_width, 4);
   for (Plane* p : {&layout.keys, &layout.values}) p->scales = take(p->codec >= Codec::scaled_f16, 2 * page_tokens, 4);
   layout.keys.centre = take(is_integer(keys), 2 * key_width, 4);
   for (Plane* p : {&layout.keys, &layout.values})
     p->page_scale = take(p->codec == Codec::e4m3 || p->codec == Codec::e5m2, 4, 4);
+  layout.biases = take(has_biases, 2 * page_tokens, 4);
   layout.page_tokens = page_tokens;
   layout.page_bytes = (size + 63) / 64 * 64;
   return layout;

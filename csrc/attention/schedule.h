@@ -7,7 +7,7 @@
 
 namespace kvfold {
 
-Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens);
+Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens, bool has_biases = false);
 
 void run_appends(const std::vector<Append>& appends);
 

@@ -73,7 +73,7 @@ class Scorer {
     queries_ = arena.take<FloatRow>(rows);
     rounded_ = arena.take<RoundedRow>(rows);
     units_ = arena.take<float>(rows);
-    biases_ = arena.take<float>(2 * rows);
+    zero_points_ = arena.take<float>(2 * rows);
     limits_ = arena.take<int64_t>(rows);
     latent_queries_ = arena.take<float>(softmax.latent ? softmax.value_width * padded_rows_ : 0);
     latent_logits_ = arena.take<float>(softmax.latent ? kMaxPageTokens * padded_rows_ : 0);
@@ -115,6 +115,8 @@ class Scorer {
         const Floats centre = c < keys.width ? from_bf16(load<Halves>(page.bytes + keys.centre + 2 * c)) : Floats{};
         centre_[c / kLanes] = c + kLanes <= keys.width ? centre : lane_numbers() < keys.width - c ? centre : Floats{};
       }
+    if ((has_biases_ = layout.biases >= 0))
+      for (int t = 0; t < page.end; t += kLanes) biases_[t / kLanes] = F16::decode(page.bytes + layout.biases + 2 * t) * kLog2e;
     if (softmax_.latent) score_latents(layout, page);
   }
 
@@ -138,7 +140,7 @@ class Scorer {
     Product p{page.bytes + keys.codes, layout.page_tokens, page.end, 0, keys.width, queries,
               sums_[0], kMaxPageTokens, nullptr, page.to_fetch(keys, first, count)};
     product(keys.codec, count, p);
-    for (int r = 0; r < count; ++r) finish_row(keys, page, first + r, r, biases_[2 * (first + r)]);
+    for (int r = 0; r < count; ++r) finish_row(keys, page, first + r, r, zero_points_[2 * (first + r)]);
     bool needs_more = false;
     float gains[kTileRows];
     for (int r = 0; r < count; ++r) {
@@ -149,7 +151,7 @@ class Scorer {
       p.coefficients = static_cast<const uint8_t*>(queries) + kFinerPart, p.gains = gains;
       product(keys.codec, count, p);
       for (int r = 0; r < count; ++r)
-        if (is_precise[r]) finish_row(keys, page, first + r, r, biases_[2 * (first + r) + 1]);
+        if (is_precise[r]) finish_row(keys, page, first + r, r, zero_points_[2 * (first + r) + 1]);
     }
     return true;
   }
@@ -178,8 +180,8 @@ class Scorer {
       if (C::kIsNarrow) C::store_coefficients(rounded + kFinerPart + c, fine);
     }
     units_[r] = unit;
-    biases_[2 * r] = -C::kZero * sum_lanes(total) * unit;
-    biases_[2 * r + 1] = biases_[2 * r] - C::kZero / kFiner * sum_lanes(rest) * unit;
+    zero_points_[2 * r] = -C::kZero * sum_lanes(total) * unit;
+    zero_points_[2 * r + 1] = zero_points_[2 * r] - C::kZero / kFiner * sum_lanes(rest) * unit;
   }
 
   // The rows go side by side, so that none waits for its own sums.
@@ -193,15 +195,15 @@ class Scorer {
     KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) offsets_[r] = sum_lanes(sums[r]);
   }
 
-  KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r, float code_bias) {
+  KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r, float zero_point) {
     float* logit = logits[r];
     const float* sum = sums_[r];
     const int tokens = page.end;
     if (is_integer(keys.codec)) {
-      const Floats offset = splat(offsets_[r]), unit = splat(units_[row]), bias = splat(code_bias);
+      const Floats offset = splat(offsets_[r]), unit = splat(units_[row]), zero = splat(zero_point);
       KVFOLD_UNROLL
       for (int v = 0; v < kPageVectors; ++v)
-        store(logit + v * kLanes, fused(centred_[v], offset, fused(load(sum + v * kLanes), unit, bias) * scales_[v]));
+        store(logit + v * kLanes, fused(centred_[v], offset, fused(load(sum + v * kLanes), unit, zero) * scales_[v]));
     } else {
       KVFOLD_UNROLL
       for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, load(sum + v * kLanes) * scales_[v]);
@@ -212,6 +214,7 @@ class Scorer {
       const float cap = softmax_.softcap * kLog2e;
       for (int t = 0; t < tokens; t += kLanes) store(logit + t, tanh_lanes(load(logit + t) * (1 / cap)) * cap);
     }
+    if (has_biases_) KVFOLD_UNROLL for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, load(logit + v * kLanes) + biases_[v]);
     if (begin[r] > 0 || end[r] < kMaxPageTokens)
       for (int t = 0; t < kMaxPageTokens; t += kLanes) {
         const Ints slots = lane_numbers() + t;
@@ -234,7 +237,7 @@ class Scorer {
         for (int t = 0; t < kTokens; ++t)
           for (int c = 0; c < width; c += kLanes) {
             if constexpr (C::kInteger)
-              store(&decoded[t][c], C::level(load<Words>(codes + (first + t) / C::kPerWord * stride + 4 * c), t));
+              store(&decoded[t][c], C::level(load<Words>(codes + (first + t) / C::kPerWord * stride + 4 * c), first + t));
             else
               store(&decoded[t][c], C::decode(codes + (first + t) * stride + c * C::kBytes));
           }
@@ -257,10 +260,11 @@ class Scorer {
   const Softmax softmax_;
   const int rows_, padded_rows_;
   FloatRow* queries_;
-  float *units_, *biases_, *latent_queries_, *latent_logits_;
+  float *units_, *zero_points_, *latent_queries_, *latent_logits_;
   RoundedRow* rounded_;
   int64_t* limits_;
-  Floats scales_[kPageVectors] = {}, centred_[kPageVectors] = {}, centre_[kMaxWidth / kLanes];
+  bool has_biases_ = false;
+  Floats scales_[kPageVectors] = {}, centred_[kPageVectors] = {}, biases_[kPageVectors] = {}, centre_[kMaxWidth / kLanes];
   alignas(64) float sums_[kTileRows][kMaxPageTokens] = {}, offsets_[kTileRows] = {};
 };
 

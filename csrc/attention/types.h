@@ -23,6 +23,7 @@ struct Layout {
   Plane keys, values;
   int32_t page_tokens;
   int32_t page_bytes;
+  int32_t biases;  // the offset of a float16 for each token, which is added to its logits; or -1
 };
 
 // Encodes `count` tokens of one plane of one head after the `stored` tokens that `pages` hold.

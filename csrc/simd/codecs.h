@@ -67,12 +67,14 @@ struct E5M2 {
 // Integer codecs pack the elements that a dot product sums into each lane's 32-bit word, so that
 // one shift and one mask leave elements 2n and 2n + 1 as a pair of int16. Narrow codes are multiplied as four bytes,
 // by coefficients of 8 bits.
-template <int kCodeBits> struct Integer {
+template <int kCodeBits, int kFirstEighths = 0, int kStepEighths = 0> struct Integer {
   static constexpr bool kInteger = true;
   static constexpr int kBytes = 4, kBits = kCodeBits, kPerWord = 32 / kBits;
   static constexpr uint32_t kMask = (1u << kBits) - 1;
   static constexpr float kZero = kMask / 2.0f;
   static constexpr bool kIsNarrow = kBits < 8;
+  // As `Codec.reaches` in formats/layout.py: where a token's largest element may fall, in steps.
+  static constexpr float kFirstReach = kFirstEighths / 8.0f, kReachStep = kStepEighths / 8.0f;
 
   static constexpr int shift_of(int element) {
     return 16 * (element & 1) + kBits * (element % kPerWord / 2);
@@ -97,7 +99,8 @@ template <int kCodeBits> struct Integer {
   }
 };
 using Int8 = Integer<8>;
-using Int4 = Integer<4>;
+using Int4 = Integer<4, 60, 4>;
+using Int2 = Integer<2, 14, 3>;
 
 KVFOLD_INLINE bool is_integer(Codec codec) { return codec >= Codec::int8; }
 KVFOLD_INLINE bool is_narrow(Codec codec) { return codec > Codec::int8; }
@@ -112,6 +115,7 @@ template <class Visitor> KVFOLD_INLINE void with_codec(Codec codec, Visitor&& vi
     case Codec::e5m2: return visit(E5M2{});
     case Codec::int8: return visit(Int8{});
     case Codec::int4: return visit(Int4{});
+    case Codec::int2: return visit(Int2{});
   }
 }
 

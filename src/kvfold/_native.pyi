@@ -2,7 +2,15 @@ from typing import Any
 
 class Pool:
     def __init__(
-        self, keys: int, key_width: int, values: int, value_width: int, page_tokens: int, slab_pages: int, /
+        self,
+        keys: int,
+        key_width: int,
+        values: int,
+        value_width: int,
+        page_tokens: int,
+        slab_pages: int,
+        /,
+        has_biases: bool = False,
     ) -> None: ...
     def set_slab(self, index: int, memory: Any) -> None: ...
     def close_slab(self, index: int, address: int, reference: Any, /) -> None: ...

@@ -100,7 +100,7 @@ def test_attend_survives_junk_in_any_place():
 
 def test_pools_are_checked():
     for arguments in [
-        (8, 8, 0, 8, 64, 1),
+        (9, 8, 0, 8, 64, 1),
         (0, 0, 0, 8, 64, 1),
         (0, 8, 0, 577, 64, 1),
         (0, 8, 0, 8, 48, 1),

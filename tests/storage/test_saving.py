@@ -12,6 +12,7 @@ from storage_cases import CASES, case, continuation, filled
 
 import kvfold
 from kvfold import Cache
+from kvfold.cache.compaction import refit
 from kvfold.errors import CacheFileError
 from kvfold.hf.identity import _device_digest, _digest
 
@@ -197,3 +198,18 @@ def test_a_file_that_could_not_be_loaded_is_not_written(model, path, monkeypatch
     with pytest.raises(kvfold.InvalidInput, match="header would pass its limit"):
         filled(model).save(path)
     assert not list(path.parent.iterdir())
+
+
+def test_biases_are_saved_though_only_some_rows_have_them(model, path, tmp_path):
+    cache = kvfold.prefill(model, prompt(150, 2), Cache(model, "int4", evict=kvfold.KeyDiff(0.5)))
+    plain, sequences = continuation(model, cache), cache._rows.sequences
+    (history,), pools = sequences[1].histories, sequences[1].settings.pools
+    sequences[1] = sequences[1].grouped([refit(history, pools, torch.randn(4, history.held.max()))[0]])
+    expected = continuation(model, cache)
+    assert torch.equal(expected[0], plain[0])
+    assert not torch.allclose(expected[1], plain[1], atol=1e-4)
+    cache.save(path)
+    loaded = Cache.load(path, model)
+    assert torch.equal(continuation(model, loaded), expected)
+    loaded.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == path.read_bytes()

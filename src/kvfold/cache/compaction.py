@@ -1,4 +1,4 @@
-"""Moves the tokens that stay into fewer pages."""
+"""Moves the tokens that stay into fewer pages, and gives them the biases and values that stand in for the rest."""
 
 import numpy as np
 import torch
@@ -9,23 +9,51 @@ from kvfold.backends.base import Write
 from kvfold.backends.memory import upload
 from kvfold.backends.pytorch.step import kept_channels
 from kvfold.cache.history import History, Turn
-from kvfold.cache.pools import Pool
+from kvfold.cache.pools import Pool, Pools
 from kvfold.cache.ragged import Mask, Ragged, first, to_front
 from kvfold.cache.segment import Segment
+from kvfold.errors import InvalidInput
 from kvfold.formats import SMALL_PAGE_TOKENS
-from kvfold.formats.packing import Coded, pack, raw_bits, unpack
+from kvfold.formats.codecs import encode, saturated
+from kvfold.formats.packing import Coded, biases_of, merge, pack, raw_bits, unpack
 from kvfold.formats.rotation import rotate
 from kvfold.pages import Counts
 
 
 def compact(history: History, keep: Mask) -> History:
-    """Keeps the tokens where `keep` [streams, n] is True. Their codes are copied, never encoded again."""
-    offsets = np.zeros_like(history.held), history.lead.lengths, history.held - history.recent.lengths
-    lead, body, recent = (
-        _compact_segment(segment, keep, offset)
-        for segment, offset in zip((history.lead, history.body, history.recent), offsets, strict=True)
-    )
+    """Keeps the tokens where `keep` [streams, n] is True. Their codes and biases are copied as they are."""
+    lead, body, recent = (_compact_segment(segment, keep, offsets) for segment, offsets in _placed(history))
     return _with_records(history._replace(lead=lead, body=body, recent=recent, turn=None), history, keep)
+
+
+def refit(
+    history: History, pools: Pools, biases: Tensor, values: Tensor | None = None, replaced: Mask | None = None
+) -> tuple[History, int]:
+    """Gives the held tokens new logit `biases` [streams, n] in place of those they had, and new `values`
+    [streams, n, width] where `replaced` [streams, n] is True, or else everywhere. Keys and other values keep their
+    codes. It follows `compact` or `rebuild`. Also returns the number of clipped values.
+
+    The body moves to pages with biases. The lead and the recent tokens do so only if one of theirs is not 0.
+    """
+    geometry, present = history.spec.geometry, first(history.held)
+    replaced = present & (values is not None if replaced is None else replaced)
+    if biases.shape != present.shape or (values is not None and values.shape != (*present.shape, geometry.value_width)):
+        raise InvalidInput(f"A fit needs a bias and a value for each of {list(present.shape)} held tokens.")
+    if history.spec.latent and replaced.any():
+        raise InvalidInput("This model's latents are its keys too, so they cannot take fitted values. Use KVzip.")
+    biases = biases.to(geometry.device, torch.float16).where(upload(present, geometry.device), 0.0)
+    if not biases.isfinite().all():
+        raise InvalidInput("A logit bias must be finite in float16. Clamp the fitted biases.")
+    is_precise = first(history.lead.lengths, present.shape[1]) | ~first(
+        history.held - history.recent.lengths, present.shape[1]
+    )
+    spec = history.spec.with_biases(pools, True, bool(biases.cpu().numpy()[is_precise].any()))
+    scales = history.records.fp8_scales
+    (lead, _), (body, clipped), (recent, _) = (
+        _refit_segment(segment, offsets, pool, biases, values, replaced, scales)
+        for (segment, offsets), pool in zip(_placed(history), (spec.precise, spec.body, spec.precise), strict=True)
+    )
+    return history._replace(spec=spec, lead=lead, body=body, recent=recent, turn=None), clipped
 
 
 def begin_turn(history: History) -> History:
@@ -45,7 +73,7 @@ def begin_turn(history: History) -> History:
 def rebuild(history: History, keep: Mask, empty: History, keys: Tensor, values: Tensor) -> tuple[History, int]:
     """Encodes one layer's kept tokens into `empty`. `keys` and `values` are the history's, [heads, n, width].
 
-    Also returns the number of clipped values.
+    Also returns the number of clipped values. If the history has biases, all of `empty`'s pages need room for them.
     """
     spec, records, counts = empty.spec, empty.records, keep.sum(1)
     heads, order = torch.arange(len(keys), device=keys.device)[:, None], upload(to_front(keep), keys.device)
@@ -64,6 +92,15 @@ def rebuild(history: History, keep: Mask, empty: History, keys: Tensor, values: 
     scales = None if records.fp8_scales is None else np.ascontiguousarray(records.fp8_scales.T)
     body, clipped = written(spec.body, Write(keys, values, leading, None, scales, centres), counts - leading)
     filled = empty._replace(lead=lead, body=body, recent=recent, tokens=history.tokens).with_records(centres=centres)
+    if history.has_biases:  # the pages are new, so they can be written in place
+        biases = history.dense_biases()[heads, order]
+        for segment, offsets in _placed(filled):
+            if segment.longest:
+                pages = segment.read_as(segment.pool)
+                stored = biases_of(segment.pool.memory.layout, pages)
+                assert stored is not None
+                stored.copy_(_by_page(biases, segment, offsets))
+                segment.pool.memory.write(segment.table.ids.ravel(), pages)
     return _with_records(filled, history, keep), clipped
 
 
@@ -80,6 +117,49 @@ def _with_records(new: History, old: History, keep: Mask) -> History:
         attention=None if old.records.attention is None else Ragged.of(old.dense_attention(), keep),
         query_energy=old.records.query_energy if new.records.channels is None else None,
     )
+
+
+def _placed(history: History) -> list[tuple[Segment, Counts]]:
+    """Each segment, and where it begins among each stream's held tokens."""
+    lead, held = history.lead, history.held
+    return [(lead, held * 0), (history.body, lead.lengths), (history.recent, held - history.recent.lengths)]
+
+
+def _by_page(x: Tensor, segment: Segment, offsets: Counts) -> Tensor:
+    """The segment's part of x [streams, n, ...], as [streams * pages, page tokens, ...]. Unused slots get any."""
+    size = segment.pool.allocator.page_tokens
+    places = np.minimum(offsets[:, None] + np.arange(-(-segment.longest // size) * size), x.shape[1] - 1)
+    return x[torch.arange(len(x), device=x.device)[:, None], upload(places, x.device)].view(-1, size, *x.shape[2:])
+
+
+def _refit_segment(
+    segment: Segment,
+    offsets: Counts,
+    pool: Pool,
+    biases: Tensor,
+    values: Tensor | None,
+    replaced: Mask,
+    fp8_scales: NDArray[np.float32] | None,
+) -> tuple[Segment, int]:
+    layout, device = pool.memory.layout, pool.memory.device
+    if not segment.longest:
+        return segment.in_pool(pool), 0
+    chosen = _by_page(upload(replaced, device), segment, offsets)
+    chosen &= upload(first(segment.lengths, chosen.numel() // len(offsets)), device).view_as(chosen)
+    if layout.biases is None and not chosen.any():
+        return segment, 0
+    pages, plane, clipped = segment.read_as(pool), layout.values, 0
+    if (stored := biases_of(layout, pages)) is not None:
+        stored.copy_(_by_page(biases, segment, offsets))
+    if values is not None and chosen.any():
+        old, x = unpack(plane, pages), _by_page(values.to(device).float(), segment, offsets)
+        x = saturated(x, plane.codec.dtype) if plane.codec.dtype and plane.codec.is_exact else x
+        new, clips = encode(plane, x, None, None if fp8_scales is None else old.page_scale)
+        merge(plane, old, new._replace(page_scale=None), chosen, pages)
+        clipped = 0 if clips is None else int((clips * chosen).sum())
+    fresh = Segment.blank(pool, segment.lengths)
+    pool.memory.write(fresh.table.ids.ravel(), pages)
+    return fresh, clipped
 
 
 def _compact_segment(segment: Segment, keep: Mask, offsets: NDArray[np.int64]) -> Segment:
@@ -116,5 +196,7 @@ def _compact_segment(segment: Segment, keep: Mask, offsets: NDArray[np.int64]) -
         codes, scales, centre, page_scale = unpack(plane, old)
         scales = None if scales is None else per_token(raw_bits(scales))
         pack(plane, Coded(per_token(codes), scales, per_page(centre), per_page(page_scale)), new)
+    if (biases := biases_of(layout, old)) is not None:
+        new[:, layout.biases] = per_token(raw_bits(biases)).view(torch.uint8)
     memory.write(compacted.table.ids.ravel(), new)
     return compacted

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvfold.backends.base import Slots, Span
 from kvfold.cache.ragged import Ragged, first
-from kvfold.cache.segment import Segment, decode_span
+from kvfold.cache.segment import Segment, decode_span, span_biases
 from kvfold.cache.spec import LayerSpec
 from kvfold.errors import InvalidInput
 from kvfold.pages import Counts, Ids, PageTable
@@ -129,6 +129,28 @@ class History(NamedTuple):
         zeros = np.zeros((len(held := self.held), held.max()), np.float32)
         return zeros if self.records.attention is None else self.records.attention.over(zeros)
 
+    @property
+    def has_biases(self) -> bool:
+        """Whether its pages have room for logit biases. Keys and values alone then do not give its attention."""
+        return any(pool.memory.layout.biases is not None for pool in (self.spec.body, self.spec.precise))
+
+    def dense_biases(self) -> Tensor:
+        """[streams, n] float32: what attention adds to each held token's logit, and zero for padding."""
+        held = self.held
+        biases, done = np.zeros((len(held), held.max()), np.float32), held * 0
+        for span in self.spans():
+            if (stored := span_biases(span)) is not None:
+                places = first(done + span.stops, biases.shape[1]) & ~first(done, biases.shape[1])
+                biases[places] = stored.cpu().numpy()[first(span.stops, stored.shape[1])]
+            done = done + span.stops
+        return torch.from_numpy(biases).to(self.spec.geometry.device)
+
+    def in_spec(self, spec: LayerSpec) -> "History":
+        """The same tokens under a spec that `LayerSpec.with_biases` made from this one's."""
+        lead, recent = self.lead.in_pool(spec.precise), self.recent.in_pool(spec.precise)
+        turn = self.turn and Turn(self.turn.recent.in_pool(spec.precise), self.turn.tokens)
+        return self._replace(spec=spec, lead=lead, body=self.body.in_pool(spec.body), recent=recent, turn=turn)
+
     def tables(self) -> list[PageTable]:
         return [self.lead.table, self.body.table, self.recent.table, *([self.turn.recent.table] if self.turn else [])]
 
@@ -208,7 +230,8 @@ class History(NamedTuple):
         return History(self.spec, self.layers, lead, body, recent, tokens, records, turn)
 
     def decode(self) -> tuple[Tensor, Tensor]:
-        """What attention sees: [streams, n, width] float32, with zeros for padding and for pruned channels."""
+        """The keys and values that attention sees, beside `dense_biases`: [streams, n, width] float32, with zeros
+        for padding and for pruned channels."""
         streams = np.arange(len(self.held))
         geometry, spans = self.spec.geometry, self.spans()
         lengths = sum((span.stops for span in spans), np.zeros_like(streams))

@@ -4,13 +4,14 @@ import copy
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvfold.backends.base import Span, stack_tables
 from kvfold.cache.pools import Pool
 from kvfold.cache.ragged import first
 from kvfold.formats.codecs import decode
-from kvfold.formats.packing import unpack
+from kvfold.formats.packing import biases_of, unpack
 from kvfold.pages import NEW, Counts, Ids, PageTable
 
 _NO_STREAMS = np.zeros(0, np.int64)
@@ -103,6 +104,23 @@ class Segment:
         """A segment of some of this one's pages."""
         return Segment(self.pool, PageTable(self.pool.allocator, ids, [self.table]), lengths)
 
+    def in_pool(self, pool: Pool) -> "Segment":
+        """The same tokens in `pool`, whose layout is this one's, or that with biases, which are then 0."""
+        if pool is self.pool:
+            return self
+        moved = Segment.blank(pool, self.lengths)
+        if self.longest:
+            pool.memory.write(moved.table.ids.ravel(), self.read_as(pool))
+        return moved
+
+    def read_as(self, pool: Pool) -> Tensor:
+        """A copy of the pages, [streams * pages, page bytes], in the layout of a pool that `in_pool` takes."""
+        ids = self.table.ids[:, : -(-self.longest // pool.allocator.page_tokens)]
+        pages, biases = self.pool.memory.read(ids.ravel()), pool.memory.layout.biases
+        if biases is None or pool is self.pool:
+            return pages
+        return torch.nn.functional.pad(pages[:, : biases.start], (0, pool.allocator.page_bytes - biases.start))
+
     def span(self, stops: Counts | None = None, channels: Ids | None = None) -> Span:
         return Span(self.pool.memory, self.table.ids, None, self.lengths if stops is None else stops, channels)
 
@@ -117,6 +135,14 @@ class Segment:
             width = part.shape[1]
             np.copyto(ids[:, :width], part, where=is_old[:, :width] & (dropped == shift)[:, None])
         return ids
+
+
+def span_biases(span: Span) -> Tensor | None:
+    """The logit biases of the first `span.stops` slots, and padding: [streams, slots] float16."""
+    layout = span.memory.layout
+    ids = span.table[:, : -(-span.stops.max() // layout.page_tokens)]
+    biases = None if layout.biases is None else biases_of(layout, span.memory.read(ids.ravel()))
+    return None if biases is None else biases.reshape(len(ids), ids.shape[1] * layout.page_tokens)
 
 
 def decode_span(span: Span) -> tuple[Tensor, Tensor]:

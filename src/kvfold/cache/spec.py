@@ -69,7 +69,7 @@ class LayerSpec(NamedTuple):
         )
         body = Layout.of(keys, narrow_keys or widths[0], values, widths[1], PAGE_TOKENS)
         precise = Layout.of(precise_keys, widths[0], precise_values, widths[1], SMALL_PAGE_TOKENS)
-        recent_tokens = RECENT_TOKENS if "int4" in format or narrow_keys else 0
+        recent_tokens = RECENT_TOKENS if keys.is_narrow or values.is_narrow or narrow_keys else 0
         if recent_fp8 and not recent_tokens and (keys.is_fp8 or values.is_fp8):
             recent_tokens = FP8_RECENT_TOKENS
         return LayerSpec(
@@ -82,3 +82,11 @@ class LayerSpec(NamedTuple):
             latent,
             fixed_centres and keys.is_integer,
         )
+
+    def with_biases(self, pools: Pools, body: bool, precise: bool) -> "LayerSpec":
+        """With room for a logit bias in the pages that are named, and in those that had it."""
+        biased = (
+            pools.pool(pool.memory.layout.with_biases(), self.geometry.device) if is_wanted else pool
+            for pool, is_wanted in ((self.body, body), (self.precise, precise))
+        )
+        return self._replace(body=next(biased), precise=next(biased))

@@ -21,7 +21,7 @@ SettingText = Annotated[
     typer.Option("--setting", "-s", help="How the cache is compressed, such as int4+kvzip:0.75.", show_default="int8"),
 ]
 Format = Annotated[
-    str, typer.Option("--format", help="exact, int8, int4, fp8_e4m3 or fp8_e5m2; or a pair, KEYS,VALUES.")
+    str, typer.Option("--format", help="exact, int8, int4, int2, fp8_e4m3 or fp8_e5m2; or a pair, KEYS,VALUES.")
 ]
 Evict = Annotated[
     str | None,

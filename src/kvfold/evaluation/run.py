@@ -13,7 +13,12 @@ from kvfold.hf.model import check_context, text_config
 from kvfold.progress import progress_bar
 from kvfold.setting import Setting
 
-DEFAULT_SETTINGS = (*NAMES, "int8+think:0.4", "int8+snapkv:0.75", "int4+kvzip:0.75")
+DEFAULT_SETTINGS = (
+    *(name for name in NAMES if name != "int2"),
+    "int8+think:0.4",
+    "int8+snapkv:0.75",
+    "int4+kvzip:0.75",
+)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from kvfold.formats.rotation import rotate, unrotate
 
 _SMALLEST_SCALE = 2.0**-100
 _LARGEST_FLOAT16 = 65504.0
-_INT4_REACHES = (7.5, 8.0, 8.5, 9.0, 9.5, 10.0)  # in steps, of a token's largest element
-_INT4_GRID = 160.0  # keeps the search's sums below 2^24, where float32 adds exactly in any order
+_SEARCH_GRID = 160.0  # keeps the search's sums below 2^24, where float32 adds exactly in any order
 
 
 def encode(
@@ -124,8 +123,8 @@ def _encode_integers(codec: Codec, x: Tensor, centre: Tensor | None) -> tuple[Te
         x = remainder.where(centred, x)
     largest = x.abs().amax(-1, True)
     vanishing, largest = largest < _SMALLEST_SCALE, largest.clamp(min=_SMALLEST_SCALE)
-    if codec.bits == 4:
-        gain, scales = _search_int4_step(codec, x, largest)
+    if codec.is_narrow:
+        gain, scales = _search_step(codec, x, largest)
     else:
         scales = _round_up_to_bfloat16(largest / 128)
         gain = 1 / scales
@@ -133,12 +132,12 @@ def _encode_integers(codec: Codec, x: Tensor, centre: Tensor | None) -> tuple[Te
     return (_nearest_level(codec, x * gain) + _zero_code(codec)).int(), (-scales).where(centred, scales)
 
 
-def _search_int4_step(codec: Codec, x: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+def _search_step(codec: Codec, x: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
     """The best-fitting step, then a scale that keeps dot products unbiased, which least squares would not."""
-    to_grid = torch.full_like(largest, _INT4_GRID) / largest
+    to_grid = torch.full_like(largest, _SEARCH_GRID) / largest
     target = (x * to_grid).round()
     best, gain, match = torch.full_like(largest, -1.0), largest, largest
-    for reach in _INT4_REACHES:
+    for reach in codec.reaches:
         candidate = torch.full_like(largest, reach) / largest
         levels = _nearest_level(codec, x * candidate)
         product = (levels * target).sum(-1, True)

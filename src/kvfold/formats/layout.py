@@ -18,10 +18,16 @@ class Codec:
     bits: int
     dtype: torch.dtype | None = None  # None for integer codes
     largest: float | None = None  # what a scaled float codec maps a token's largest element to
+    # For narrow integers: where the encoder tries putting a token's largest element, in steps from zero.
+    reaches: tuple[float, ...] = ()
 
     @property
     def is_integer(self) -> bool:
         return self.dtype is None
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.bits < 8
 
     @property
     def is_exact(self) -> bool:
@@ -32,7 +38,7 @@ class Codec:
         return self.dtype is not None and self.bits == 8
 
 
-# The native code numbers codecs in this order.
+# The native code numbers codecs in this order, and has a row for each integer width in csrc/simd/codecs.h.
 CODECS = {
     codec.name: codec
     for codec in (
@@ -43,7 +49,8 @@ CODECS = {
         Codec("fp8_e4m3", 8, torch.float8_e4m3fn, 448.0),
         Codec("fp8_e5m2", 8, torch.float8_e5m2, 57344.0),
         Codec("int8", 8),
-        Codec("int4", 4),
+        Codec("int4", 4, reaches=(7.5, 8.0, 8.5, 9.0, 9.5, 10.0)),
+        Codec("int2", 2, reaches=(1.75, 2.125, 2.5, 2.875, 3.25, 3.625)),
     )
 }
 
@@ -65,16 +72,32 @@ class Plane:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """One page: `page_tokens` tokens of one KV head. Equal layouts are the same object."""
+    """One page: `page_tokens` tokens of one KV head. Equal layouts are the same object.
+
+    `biases` holds a float16 for each token, which attention adds to its logit after the scale and the soft cap. It
+    comes last, so the other parts lie where they would without it. An append writes 0 there for each of its tokens.
+    """
 
     keys: Plane
     values: Plane
     page_tokens: int
     page_bytes: int
+    biases: slice | None
+
+    @staticmethod
+    def of(keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, /) -> "Layout":
+        """Without biases."""
+        return Layout._build(keys, key_width, values, value_width, page_tokens, False)
+
+    def with_biases(self) -> "Layout":
+        keys, values = self.keys, self.values
+        return Layout._build(keys.codec, keys.width, values.codec, values.width, self.page_tokens, True)
 
     @staticmethod
     @cache
-    def of(keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, /) -> "Layout":
+    def _build(
+        keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, biased: bool
+    ) -> "Layout":
         size = 0
 
         def take(count: int, alignment: int = 4) -> slice:
@@ -92,7 +115,8 @@ class Layout:
             Plane(codecs[i], i == 0, widths[i], padded[i], page_tokens, codes[i], scales[i], centres[i], page_scales[i])
             for i in (0, 1)
         )
-        return Layout(key_plane, value_plane, page_tokens, _round_up(size, 64))
+        biases = take(2 * page_tokens) if biased else None
+        return Layout(key_plane, value_plane, page_tokens, _round_up(size, 64), biases)
 
 
 def _round_up(count: int, step: int) -> int:

@@ -7,7 +7,7 @@ from kvfold.formats.layout import CODECS, Codec
 
 Format = str | tuple[str, str]
 
-NAMES = ("exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2")
+NAMES = ("exact", "int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2")
 EXACT = {codec.dtype: codec for codec in CODECS.values() if codec.is_exact}
 
 

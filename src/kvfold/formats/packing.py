@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvfold.formats.layout import Plane
+from kvfold.formats.layout import Layout, Plane
 
 _RAW_BITS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
@@ -55,6 +55,19 @@ def pack(plane: Plane, coded: Coded, pages: Tensor) -> None:
     for where, part in parts:
         if where is not None and part is not None:
             pages[:, where] = part.flatten().contiguous().view(torch.uint8).view(len(pages), -1)
+
+
+def merge(plane: Plane, old: Coded, new: Coded, written: Tensor, pages: Tensor) -> None:
+    """Packs `new` where `written` [pages, tokens] is True, and `old` in the other slots."""
+    scales = None
+    if new.scales is not None and old.scales is not None:
+        scales = raw_bits(new.scales).where(written, raw_bits(old.scales))
+    pack(plane, new._replace(codes=new.codes.where(written[..., None], old.codes), scales=scales), pages)
+
+
+def biases_of(layout: Layout, pages: Tensor) -> Tensor | None:
+    """[pages, tokens] float16: a view, so it can be written too."""
+    return None if layout.biases is None else pages[:, layout.biases].view(torch.float16)
 
 
 def _shifts(plane: Plane, device: torch.device) -> Tensor:

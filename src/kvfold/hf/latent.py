@@ -109,6 +109,10 @@ def _attend_expanded(
     for row, place in enumerate(zip(step.firsts, step.counts, strict=False)):
         if step.counts[row]:
             past = step.past(row, layer)
+            if past.has_biases:
+                raise InvalidInput(
+                    f"{_CANNOT_ABSORB}, so the cache's logit biases cannot be applied. To go on, {_WAY_OUT}"
+                )
             old_keys, old_latents = past.decode()
             keys, values = module.expand_kv(
                 torch.cat([saturated(old_latents, latent.dtype)[None], tokens_of(latent, *place)], 2),

@@ -172,6 +172,7 @@ def _apply(sequence: Sequence, change: Change, exact: tuple[Tensor, Tensor] | No
         keys, values = exact or history.decode()
         keys, values = saturated(keys, geometry.key_dtype), saturated(values, geometry.value_dtype)
         empty = settings.empty_history(history.layers, geometry, change.prune)
+        empty = empty.in_spec(empty.spec.with_biases(settings.pools, history.has_biases, history.has_biases))
         if change.prune and settings.prune:
             kept_keys = keys.float().where(torch.from_numpy(keep).to(geometry.device)[..., None], 0.0)
             energy = torch.from_numpy(np.asarray(history.records.query_energy)).to(geometry.device)

@@ -104,7 +104,9 @@ def add_rows(contents: Contents, settings: Settings, rows: Rows, held_elsewhere:
     sequences, descriptions = rows.sequences, dict[int, Any]()
     by_layer, clipped = [sequence.by_layer() for sequence in sequences], sum(x.clipped for x in sequences)
     for layer in by_layer[0] if sequences else ():
-        add_layer(contents, f"layers.{layer}", [each[layer] for each in by_layer], layer in held_elsewhere)
+        add_layer(
+            contents, f"layers.{layer}", [each[layer] for each in by_layer], settings.pools, layer in held_elsewhere
+        )
         descriptions[layer], clipped = describe_history(by_layer[0][layer], clipped), 0
     if recurrents := [sequence.recurrent for sequence in sequences if sequence.recurrent]:
         marks = {kind: [snapshot.mark for snapshot in getattr(recurrents[0], kind)] for kind in _SNAPSHOT_KINDS}

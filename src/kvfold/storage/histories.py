@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.history import History, Records, Turn
-from kvfold.cache.pools import Pool
+from kvfold.cache.pools import Pool, Pools
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.segment import Segment
 from kvfold.cache.settings import Settings
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
-from kvfold.formats.packing import Coded, pack, raw_bits, unpack
+from kvfold.formats.packing import Coded, biases_of, pack, raw_bits, unpack
 from kvfold.pages import Counts, Ids
 from kvfold.storage.container import DTYPE_NAMES, DTYPES, Contents, require
 
@@ -45,8 +45,15 @@ def read_clipped(description: Any) -> int:
     return whole_number("clipped_values", description["clipped_values"], 0, 2**62)
 
 
-def add_layer(contents: Contents, name: str, rows: list[History], recent_only: bool = False) -> None:
+def add_layer(contents: Contents, name: str, rows: list[History], pools: Pools, recent_only: bool = False) -> None:
     """`rows` are one layer's history in each sequence."""
+    biased = [
+        any(row.spec.body.memory.layout.biases for row in rows),
+        any(row.spec.precise.memory.layout.biases for row in rows),
+    ]
+    if any(biased):
+        rows = [row.in_spec(row.spec.with_biases(pools, *biased)) for row in rows]
+        contents.add(f"{name}.has_biases", np.array(biased, np.uint8))
     _add_segment(contents, f"{name}.recent", [row.recent for row in rows])
     if recent_only:
         return
@@ -77,6 +84,9 @@ def read_layer(
     contents.view(f"{name}.body.lengths", torch.int64, streams)  # before anything of that size is made
     empty = settings.empty_history((layer,), geometry, f"{name}.key_channels" in contents.tensors)
     spec, width = empty.spec, empty.spec.body.memory.layout.keys.width
+    if (biased := contents.optional(f"{name}.has_biases", torch.uint8, 2)) is not None:
+        require(layer in settings.compressed, f"{name} has biases but no policy")
+        spec = spec.with_biases(settings.pools, *biased.tolist())
     lead = _read_segment(contents, f"{name}.lead", spec.precise, streams)
     body = _read_segment(contents, f"{name}.body", spec.body, streams)
     recent = read_recent(contents, name, spec, body)
@@ -130,7 +140,7 @@ def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
     layout, pages = pool.memory.layout, pool.memory.read(ids).cpu()
     planes, used = (layout.keys, layout.values), np.zeros(layout.page_bytes, np.bool_)
     for plane in planes:
-        for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale)):
+        for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale, layout.biases)):
             used[part] = True
     pages.numpy()[:, ~used] = 0
     is_padded = any(plane.padded_width != plane.width for plane in planes)
@@ -141,6 +151,8 @@ def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
             codes, scales = coded.codes, coded.scales
             scales = None if scales is None else raw_bits(scales).masked_fill(unused, 0)
             pack(plane, Coded(codes.masked_fill(unused[..., None], 0), scales), some)
+        if (biases := biases_of(layout, some)) is not None:
+            biases.masked_fill_(unused, 0.0)
         pages[partial] = some
     return pages
 

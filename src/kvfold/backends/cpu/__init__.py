@@ -33,6 +33,7 @@ class NativeMemory(Memory):
             layout.values.width,
             layout.page_tokens,
             self.slab_pages,
+            has_biases=layout.biases is not None,
         )
 
     def _bind(self, index: int, slab: Slab) -> Callable[[Any], object]:

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from kvfold.backends.base import Counts, Ids, Write
 from kvfold.backends.memory import Memory
-from kvfold.formats import Plane
 from kvfold.formats.codecs import encode, first_centre, next_centre, round_centre
-from kvfold.formats.packing import Coded, pack, raw_bits, unpack
+from kvfold.formats.packing import biases_of, merge, unpack
 
 _PAGES_AT_ONCE = 16  # for each stream
 
@@ -51,14 +50,9 @@ def append_tokens(memory: Memory, table: Ids, stored: Counts, write: Write) -> i
             if write.fp8_scales is not None:
                 scale = on_device(write.fp8_scales[side, streams % heads, None])
             new, clips = encode(plane, x, centre, scale)
-            _merge(plane, old, new, written, pages)
+            merge(plane, old, new, written, pages)
             clipped += 0 if clips is None else int((clips * written).sum())
+        if (biases := biases_of(layout, pages)) is not None:
+            biases.masked_fill_(written, 0.0)
         memory.write(table[streams, columns], pages)
     return clipped
-
-
-def _merge(plane: Plane, old: Coded, new: Coded, written: Tensor, pages: Tensor) -> None:
-    scales = None
-    if new.scales is not None and old.scales is not None:
-        scales = raw_bits(new.scales).where(written, raw_bits(old.scales))
-    pack(plane, new._replace(codes=new.codes.where(written[..., None], old.codes), scales=scales), pages)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvfold.backends.base import Counts, Job, Softmax, Span
 from kvfold.formats.codecs import decode_stored
-from kvfold.formats.packing import unpack
+from kvfold.formats.packing import biases_of, unpack
 from kvfold.formats.rotation import rotate
 
 _BLOCK_QUERIES = 256
@@ -32,6 +32,7 @@ class Block(NamedTuple):
     keys_rotated: bool = False
     values_rotated: bool = False
     channels: Tensor | None = None
+    biases: Tensor | None = None  # [streams, tokens]
 
 
 def query_blocks(job: Job, softmax: Softmax) -> Iterator[Queries]:
@@ -80,6 +81,8 @@ def logits_of(queries: Queries, block: Block, softmax: Softmax) -> Tensor:
         logits += (rotate(latent) if block.values_rotated else latent) @ block.values.mT
     if softmax.softcap:
         logits = softmax.softcap * (logits / softmax.softcap).tanh()
+    if block.biases is not None:
+        logits += block.biases[:, None]
 
     key_at = torch.from_numpy(block.positions).to(logits.device)[:, None, None]
     query_at = torch.from_numpy(queries.positions).to(logits.device)[:, None, :, None]
@@ -115,4 +118,7 @@ def _page_block(span: Span, first: int, positions: Counts) -> Block:
         for plane in (layout.keys, layout.values)
     )
     channels = None if span.channels is None else torch.from_numpy(span.channels).to(keys.device, torch.int64)
-    return Block(keys, values, positions, layout.keys.codec.is_integer, layout.values.codec.is_integer, channels)
+    if (biases := biases_of(layout, pages)) is not None:
+        biases = biases.reshape(streams, -1)[:, :tokens]
+    rotated = layout.keys.codec.is_integer, layout.values.codec.is_integer
+    return Block(keys, values, positions, *rotated, channels, biases)

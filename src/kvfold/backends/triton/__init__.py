@@ -13,6 +13,7 @@ from kvfold.backends.triton import delta
 from kvfold.backends.triton.calls import append_tokens, attend_batch
 from kvfold.backends.triton.launch import check_device
 from kvfold.backends.triton.memory import TritonMemory
+from kvfold.errors import BackendUnavailable
 from kvfold.formats import Layout
 
 _QUERIES_AT_ONCE = 2048
@@ -27,6 +28,8 @@ class TritonBackend(TorchBackend):
         self.processors = 1 if device.type == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
 
     def new_memory(self, layout: Layout) -> Memory:
+        if layout.biases is not None or 2 in (layout.keys.codec.bits, layout.values.codec.bits):
+            raise BackendUnavailable("The triton backend cannot read logit biases or int2. Use backend='torch'.")
         return TritonMemory(layout, self.device)
 
     def append(self, memory: Any, table: Ids, stored: Counts, write: Write) -> Any:

@@ -124,5 +124,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) sl
     if slot >= task.first && slot < task.end {
         encode(K, task, slot, source, task.fixed_scales.x);
         encode(V, task, slot, source + K.width, task.fixed_scales.y);
+        if BIASES != 0u { put_bfloat16(task.page + BIASES, slot, 0u); }
     }
 }

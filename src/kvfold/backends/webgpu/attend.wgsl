@@ -61,8 +61,8 @@ fn logit_of(page: u32, slot: u32, query: u32) -> vec4f {
         for (var i = 0u; i < V.width; i++) { latent += queries[query + K.width + i] * code_at(V, page, slot, i); }
         sum += latent * scale_at(V, page, slot);
     }
-    if call.softcap > 0.0 { return call.softcap * safe_tanh(sum / call.softcap); }
-    return sum;
+    if call.softcap > 0.0 { sum = call.softcap * safe_tanh(sum / call.softcap); }
+    return sum + bias_at(page, slot);
 }
 
 // A driver's tanh may overflow for large arguments and cancel for small ones.

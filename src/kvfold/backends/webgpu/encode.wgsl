@@ -99,7 +99,7 @@ fn integer_step(p: Plane, largest: f32) -> vec2f {
     var best = vec3f(-1.0, 0.0, 0.0);  // the fit, the gain and the overlap
     var sums: vec3f;
     for (var step = 0; step < 6; step++) {
-        let gain = divide(7.5 + 0.5 * f32(step), largest);
+        let gain = divide(p.first_reach + p.reach_step * f32(step), largest);
         sums = vec3f();
         for (var i = 0u; i < p.width; i++) {
             let wanted = round(token[i] * to_grid);

@@ -4,6 +4,8 @@
 struct Plane {
     is_keys: bool,
     largest: f32,
+    first_reach: f32,  // of the six in `Codec.reaches`
+    reach_step: f32,
     bits: u32,
     mantissa: u32,  // 0 for integer codes
     width: u32,
@@ -34,14 +36,18 @@ fn place_of(p: Plane, slot: u32, channel: u32) -> vec2u {
     return vec2u(p.codes + index / packed, index % packed * p.bits);
 }
 
+fn largest_code(p: Plane) -> u32 {
+    return 0xFFFFFFFFu >> (32u - p.bits);
+}
+
 fn zero_code(p: Plane) -> f32 {
-    return select(127.5, 7.5, p.bits == 4u);
+    return 0.5 * f32(largest_code(p));
 }
 
 // The unscaled value of the code in the low bits of `bits`.
 fn level(p: Plane, bits: u32) -> f32 {
     switch p.mantissa {
-        case 0u: { return f32(bits & select(255u, 15u, p.bits == 4u)) - zero_code(p); }
+        case 0u: { return f32(bits & largest_code(p)) - zero_code(p); }
         case 23u: { return bitcast<f32>(bits); }
         case 7u: { return bitcast<f32>(bits << 16u); }
         case 10u: { return from_float16(bits); }
@@ -73,6 +79,11 @@ fn scale_at(p: Plane, page: u32, slot: u32) -> f32 {
     if p.scales != 0u { scale = bitcast<f32>(bfloat16_at(page + p.scales, slot) & 0x7FFFFFFFu); }
     if p.page_scale != 0u { scale *= bitcast<f32>(word(page + p.page_scale)); }
     return scale;
+}
+
+fn bias_at(page: u32, slot: u32) -> f32 {
+    if BIASES == 0u { return 0.0; }
+    return from_float16(bfloat16_at(page + BIASES, slot) >> 16u);
 }
 
 fn is_centred(page: u32, slot: u32) -> bool {

@@ -21,6 +21,7 @@ def pipeline(name: str, layout: Layout, latent: bool = False) -> Pipeline:
         "V": _plane(layout.values),
         "TOKENS": f"{layout.page_tokens}u",
         "PAGE_WORDS": f"{layout.page_bytes // 4}u",
+        "BIASES": f"{0 if layout.biases is None else layout.biases.start // 4}u",
         "VALUE_WIDTH": f"{layout.values.width}u",
         "WIDEST": f"{max(layout.keys.width, layout.values.width)}u",
         "LATENT": str(latent).lower(),
@@ -40,4 +41,6 @@ def _plane(plane: Plane) -> str:
     parts = (plane.codes, plane.scales, plane.centre, plane.page_scale)
     mantissa = 0 if codec.dtype is None else _MANTISSA_BITS[codec.dtype]
     numbers = codec.bits, mantissa, plane.width, plane.padded_width, *(0 if p is None else p.start // 4 for p in parts)
-    return f"Plane({str(plane.is_keys).lower()}, {codec.largest or 0.0}, {', '.join(f'{n}u' for n in numbers)})"
+    first, second = codec.reaches[:2] or (0.0, 0.0)
+    floats = f"{codec.largest or 0.0}, {first}, {second - first}"
+    return f"Plane({str(plane.is_keys).lower()}, {floats}, {', '.join(f'{n}u' for n in numbers)})"
