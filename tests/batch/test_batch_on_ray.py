@@ -1,7 +1,5 @@
-import importlib.util
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -10,25 +8,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from networks import loopback_only
 
+from kvfold import ray_cluster
 from kvfold.batch import cluster
 from kvfold.batch.jobs import Document, Job
 from kvfold.batch.tasks import plan_tasks
 from kvfold.errors import BackendUnavailable
-
-
-def loopback_only():
-    """A prefix for a command. Its processes have no other network, and all end when it does."""
-    user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    script = 'ip link set lo up && exec "$@"'
-    prefix = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", script, "sh"]
-    if importlib.util.find_spec("ray") is None:
-        problem = "Ray is not installed"
-    elif not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        problem = "unshare and ip cannot make a private network here"
-    else:
-        return prefix
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(problem)
 
 
 def test_a_job_survives_the_death_of_one_of_two_workers(cli, chat_model, tmp_path):
@@ -58,7 +44,7 @@ def test_an_address_where_nothing_listens_fails_at_once(monkeypatch):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(BackendUnavailable, match="No Ray cluster answers"):
-            cluster._connect(f"127.0.0.1:{silent.getsockname()[1]}")
+            ray_cluster.connect(f"127.0.0.1:{silent.getsockname()[1]}")
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
 

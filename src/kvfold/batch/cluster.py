@@ -1,19 +1,16 @@
 """Runs a job's tasks on the actors of a Ray cluster. Only this process writes results, so each is written once."""
 
-import logging
-import os
-import socket
 import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 from kvfold.batch.results import Outcome
 from kvfold.batch.tasks import Finished, Task
 from kvfold.batch.worker import Recipe, Worker
 from kvfold.errors import BackendUnavailable, InvalidInput, KVFoldError
+from kvfold.ray_cluster import cause_of, connect, share_out
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
@@ -49,9 +46,9 @@ class _Slot:
 def run_on_ray(
     address: str, workers: int | None, recipe: Recipe, plan: list[list[Task]]
 ) -> Generator[Finished, None, None]:
-    ray = _connect(address)
+    ray = connect(address)
     try:
-        count, resources = _share_out(
+        count, resources = share_out(
             [node["Resources"] for node in ray.nodes() if node["Alive"]], workers, recipe.device
         )
         kind = ray.remote(**resources)(_RemoteWorker)
@@ -110,7 +107,7 @@ class _Schedule:
         try:
             result, messages = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
-            yield from self._replace(slot, task, _cause(error))
+            yield from self._replace(slot, task, cause_of(error))
             return
         if isinstance(result, str):
             raise InvalidInput(f"On a Ray worker: {result}")
@@ -143,49 +140,3 @@ class _Schedule:
         warnings.warn(f"A Ray worker was lost ({cause}). Another takes its place.", stacklevel=1)
         self._ray.kill(slot.actor)
         self._start(slot)
-
-
-def _connect(address: str) -> Any:
-    # Ray's head process asks cloud metadata services where it runs, so kvfold never starts one.
-    if address.strip() in ("", "local") or (address, os.environ.get("RAY_ADDRESS")) == ("auto", "local"):
-        raise InvalidInput(
-            "--ray joins a running cluster. Start one with ray start --head, and give HOST:PORT or auto."
-        )
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]"):
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # or Ray looks for an outward address
-    try:
-        ray = import_module("ray")
-    except ImportError as error:
-        raise BackendUnavailable('--ray needs Ray. Run pip install ".[ray]" in a clone, or pip install ray.') from error
-    _check_listening(address)
-    try:
-        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:  # Ray raises several kinds, and a version mismatch as a plain RuntimeError
-        raise BackendUnavailable(f"Cannot join the Ray cluster at {address}: {_cause(error)}.") from error
-    return ray
-
-
-def _check_listening(address: str) -> None:
-    """Ray itself would retry for many minutes."""
-    if address == "auto" or "://" in address:
-        return
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise BackendUnavailable(f"No Ray cluster answers at {address}. Give its head's HOST:PORT, or auto.") from error
-
-
-def _share_out(nodes: list[dict[str, float]], workers: int | None, device: str) -> tuple[int, dict[str, int]]:
-    """The number of workers and what each reserves. Ray gives a worker as many threads as it has CPUs."""
-    if (device == "auto" or device.startswith("cuda")) and (gpus := sum(int(node.get("GPU", 0)) for node in nodes)):
-        return workers or gpus, {"num_gpus": 1, "num_cpus": 1}
-    cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
-    count = workers or len(cpus)
-    return count, {"num_cpus": max(min(cpus) // -(-count // len(cpus)), 1)}
-
-
-def _cause(error: BaseException) -> str:
-    error = getattr(error, "cause", None) or error
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__).rstrip(".")
