@@ -145,3 +145,28 @@ def save_chat_model(folder, family="llama", **overrides):
     )
     build(family, **{"vocab_size": len(alphabet), "eos_token_id": 0} | overrides).save_pretrained(folder)
     return str(folder)
+
+
+def save_vision_model(folder):
+    """A tiny Idefics3 with its processor. An image takes up to five tiles of 16 tokens."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(save_chat_model(folder))
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_tokens(["<global-img>", *tiles], special_tokens=True)
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for x in m.content %}{{ x.text if x.type == 'text' else '<image>' }}{% endfor %}{% endif %}<|end|>"
+        "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    images = hf.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=16, chat_template=template)
+    processor.save_pretrained(folder)
+    text = build("llama", vocab_size=len(tokenizer), eos_token_id=0, max_position_embeddings=2048).config.to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 16, "patch_size": 2}
+    config = hf.Idefics3Config(
+        text_config=text, vision_config=tower, image_token_id=processor.image_token_id, pad_token_id=0
+    )
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    torch.nn.init.normal_(model.model.connector.modality_projection.proj.weight, std=0.3)  # so that an image matters
+    model.save_pretrained(folder)
+    return str(folder)

@@ -20,6 +20,7 @@ from kvfold.errors import CacheFileError, InvalidInput, OutOfPages
 from kvfold.formats import Format, parse_format
 from kvfold.hf.checkpoint import checkpoint_scales
 from kvfold.hf.identity import describe_model, model_difference
+from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import architecture, input_device, layer_devices, pretrained_modules, refuse_prefix_tuning
 from kvfold.hf.padding import crop_rows, select_rows
 from kvfold.hf.running import PassCache
@@ -47,7 +48,7 @@ class Cache(PassCache):
     _rows = Rows([])  # replacing this is the only way to change a cache
     _undo: Rows | None = None  # what a failure goes back to, while generate() has rewound the cache and run no pass
     _chunks: list[Chunk] | None = None  # for each row, during a prefill
-    _media: int | None = None  # stands for the images of the prompt that is being read
+    _media: MediaPrompt | None = None  # the prompt that is being read, if it has images
 
     def __init__(
         self,

@@ -15,12 +15,13 @@ from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.checks import has_data, refuse_tracing
 from kvfold.errors import InvalidInput, forget_locals
 from kvfold.hf.cache import Cache
+from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import check_context
 from kvfold.hf.overrides import Method
 from kvfold.hf.padding import mask_of, padding_of, repeated
 from kvfold.hf.running import ForwardPass, running
 from kvfold.hf.steps import attachment_of, run_pass, with_step
-from kvfold.hf.tokens import image_positions, media_id, new_shifts, token_ids
+from kvfold.hf.tokens import image_positions, media_of, new_shifts, token_ids
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
 from kvfold.storage.cache_file import Rows
@@ -71,9 +72,15 @@ def _run(model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs:
     is_draft = cache._drafting.most is not None
     _check_length(model, rows, tokens, real, tokens > 1 and not (is_draft and rows.columns))
     count, columns = len(rows.sequences), rows.columns
+    media = cache._media if cache._media is not None and cache._media.start <= columns < cache._media.stop else None
+    if media is not None:
+        inputs, args = inputs | media.pass_inputs(columns, tokens, count, inputs), ()
+    elif inputs.get("inputs_embeds") is None and media_of(inputs):
+        media = MediaPrompt(cache._outer_model() or model, inputs["input_ids"], inputs, start=columns)
     if attachment_of(model).image_positions and inputs.get("position_ids") is None:
         everything = np.ones((count, tokens), np.bool_) if real is None else real
-        inputs, args = inputs | {"position_ids": image_positions(model, rows.sequences, inputs, everything)}, ()
+        starts = [x.length + x.position_shift for x in rows.sequences]
+        inputs, args = inputs | {"position_ids": image_positions(model, starts, inputs, everything)}, ()
     padding = rows.padding if real is None else padding_of(np.concatenate([mask_of(rows), real], 1))
     new = [Rows([], columns + tokens, padding, rows.drafted + tokens if is_draft else 0, rows.reused)]
 
@@ -83,7 +90,7 @@ def _run(model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs:
         new[0].sequences.extend(step.commit())
         return output
 
-    output = with_step(model, _feeds(model, cache, rows.sequences, inputs, real), use)
+    output = with_step(model, _feeds(model, cache, rows.sequences, inputs, real, media, columns), use)
     del rows
     cache._publish(new, undo, compress=not is_draft)
     cache._undo = None
@@ -155,10 +162,18 @@ def _check_length(model: PreTrainedModel, rows: Rows, tokens: int, real: Mask | 
 
 
 def _feeds(
-    model: PreTrainedModel, cache: Cache, sequences: list[Sequence], inputs: Mapping[str, Any], real: Mask | None
+    model: PreTrainedModel,
+    cache: Cache,
+    sequences: list[Sequence],
+    inputs: Mapping[str, Any],
+    real: Mask | None,
+    media: MediaPrompt | None,
+    column: int,
 ) -> list[Feed]:
     attachment, settings, peers = attachment_of(model), cache._settings, len(sequences)
-    ids = token_ids(attachment, inputs, (cache._media or media_id(inputs)) if attachment.placeholders else None)
+    ids = token_ids(inputs)
+    if media is not None:
+        media.label(ids, column)
     own = list(ids) if real is None else list(map(np.compress, real, ids))
     chunks: list[Any] = cache._chunks or [None] * peers
     may_prune = None
@@ -177,5 +192,5 @@ def _feeds(
         for row, feed in enumerate(feeds):
             if feed.ids:
                 new = positions[:, row] if real is None else positions[:, row, real[row]]
-                feeds[row] = feed._replace(shifts=new_shifts(feed.sequence, new))
+                feeds[row] = feed._replace(shifts=new_shifts(feed.sequence.length, feed.sequence.position_shift, new))
     return feeds

@@ -16,11 +16,12 @@ from kvfold.errors import InvalidInput
 from kvfold.hf import internals
 from kvfold.hf.cache import Cache
 from kvfold.hf.forward import find_cache
+from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import invocations, refuse_prefix_tuning
 from kvfold.hf.overrides import Method
 from kvfold.hf.padding import crop_rows, mask_of, resume_column, select_rows
 from kvfold.hf.steps import attachment_of, first_values
-from kvfold.hf.tokens import first_invocation, media_id, media_of, token_ids
+from kvfold.hf.tokens import first_invocation, media_of, token_ids
 from kvfold.storage.cache_file import Rows
 
 _SAME_VALUE = 0.45  # relative error: int4 stays far below it, and another token's value far above
@@ -39,8 +40,8 @@ def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
         kwargs["use_cache"] = True
     drafting = cache._drafting  # assisted decoding announces drafts, and never their end
     try:
-        cache._undo, cache._media = cache._rows, media_id(kwargs)
         prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        cache._undo, cache._media = cache._rows, media_prompt(model, prompt, kwargs)
         _rewind(model, cache, prompt, kwargs)
         output = stock(*args, **kwargs)
         cache._undo, cache._media, cache._drafting = None, None, drafting
@@ -48,6 +49,15 @@ def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
         cache._rows, cache._undo, cache._media, cache._drafting = cache._undo or cache._rows, None, None, drafting
         raise
     return output
+
+
+def media_prompt(model: Any, prompt: Any, options: Mapping[str, Any]) -> MediaPrompt | None:
+    """If the call has images, and all of its prompt as token ids."""
+    mask = options.get("attention_mask")
+    if not (media_of(options) and isinstance(prompt, Tensor) and prompt.ndim == 2):
+        return None
+    is_whole = options.get("inputs_embeds") is None and (mask is None or getattr(mask, "shape", None) == prompt.shape)
+    return MediaPrompt(model, prompt, {name: x for name, x in options.items() if name != "cache"}) if is_whole else None
 
 
 def keep_cache(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
@@ -59,6 +69,8 @@ def keep_cache(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
 def shifted_positions(model: Any, stock: Method, inputs: Tensor, options: dict[str, Any]) -> Tensor:
     """The model would shift them by the images of whichever cache it ran last."""
     cache = find_cache((), options)
+    if cache is not None and cache._media is not None:
+        cache, options = None, options | {"cache": None}
     if cache is None or not cache._rows.columns or media_of(options):
         positions: Tensor = stock(inputs, options)
         return positions
@@ -68,7 +80,7 @@ def shifted_positions(model: Any, stock: Method, inputs: Tensor, options: dict[s
 
 
 def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> None:
-    """Leaves in the cache what a cold run of the prompt would also have. Images that it holds leave `options`."""
+    """Leaves in the cache what a cold run of the prompt would also have. Images leave `options` if it holds some."""
     rows, attachment = cache._rows, attachment_of(model)
     given = prompt if options.get("inputs_embeds") is None else options["inputs_embeds"]
     mask = options.get("attention_mask")
@@ -76,7 +88,11 @@ def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> N
         return
     if mask is not None and getattr(mask, "shape", None) != given.shape[:2]:
         return  # only the new tokens are given
-    ids = token_ids(attachment, {"input_ids" if given is prompt else "inputs_embeds": given}, cache._media)
+    ids = token_ids({"input_ids" if given is prompt else "inputs_embeds": given})
+    if (media := cache._media) is not None:
+        ids = media.ids
+    elif media_of(options):  # they replace some of the embeddings
+        ids[:] = UNKNOWN
     real = _inferred_mask(model, ids, options) if mask is None else mask.bool().cpu().numpy()
     if len(ids) != len(rows.sequences):
         rows = select_rows(rows, [row * len(rows.sequences) // len(ids) for row in range(len(ids))])
@@ -89,11 +105,11 @@ def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> N
 
     is_placeholder = np.isin(ids, attachment.placeholders) & real  # of an image that the caller does not pass again
     columns = resume_column(rows, _shared_columns(model, rows, ids, real, is_placeholder))
-    if cache._media is not None:
-        # The model wants all of a prompt's images at once, or none.
-        if len(places := np.flatnonzero((ids < 0).any(0))) and columns <= places[-1]:
-            columns = resume_column(rows, min(columns, int(places[0])))
-        elif given is prompt:
+    if media is not None:
+        first = int(np.append((ids < 0).any(0), True).argmax())
+        if not media.can_be_cut or options.get("assistant_model") is not None:  # an assistant needs them too
+            columns = resume_column(rows, min(columns, first))
+        elif columns > first:  # each pass is then given the images that it needs
             for name in media_of(options):
                 del options[name]
     elif _drops_images(rows, columns, is_placeholder):

@@ -63,6 +63,17 @@ def describe_model(model: nn.Module, with_idle_adapters: bool = False) -> dict[s
     } | ({"arithmetic": digest_json(arithmetic)} if arithmetic else {})
 
 
+def describe_wrapper(model: PreTrainedModel) -> str:
+    """What a multimodal model's config says beyond its text model."""
+
+    def settings(config: Any) -> Any:
+        if not isinstance(config, dict):
+            return config
+        return {str(k): settings(v) for k, v in config.items() if k not in _IGNORED and not str(k).startswith("_")}
+
+    return digest_json(settings(model.config.to_dict() | {"text_config": None}))
+
+
 def model_difference(saved: Any, model: nn.Module, version: int) -> str | None:
     """Keys that only one config has are passed over, because transformers adds some with each release."""
     now = describe_model(model)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -25,6 +26,7 @@ def _changed(what: object) -> UnsupportedModel:
 try:
     from transformers.cache_utils import CacheLayerMixin, DummyLayer, LinearAttentionLayer, get_layer_types_and_kwargs
     from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL as MEDIA_INPUTS
+    from transformers.generation.utils import _slice_mm_encoder_output
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
     from transformers.utils import output_capturing
@@ -171,3 +173,33 @@ def text_positions(model: Any, inputs: Tensor, options: dict[str, Any]) -> Tenso
     """What generate() would use for a model with no images."""
     positions: Tensor = getattr(transformers.GenerationMixin, POSITIONS_METHOD)(model, inputs, options)
     return positions
+
+
+def image_tokens(processor: Any, images: list[Any]) -> int:
+    """Their placeholders, judged by their sizes alone. It is 0 if the processor cannot tell."""
+    try:
+        return int(
+            sum(processor._get_num_multimodal_tokens(image_sizes=[x.size[::-1] for x in images]).num_image_tokens)
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return 0
+
+
+def count_features(output: Any) -> int:
+    """Of what a model's encoder of images gave."""
+    return sum(x.numel() // x.shape[-1] for x in output["pooler_output"])
+
+
+def some_features(output: Any, start: int, stop: int) -> Any:
+    return _slice_mm_encoder_output(output, torch.arange(start, stop))  # type: ignore[arg-type]
+
+
+def joined_features(outputs: list[Any]) -> Any:
+    """Of several results of `some_features`."""
+
+    def join(parts: Any) -> Any:
+        if isinstance(parts[0], Tensor):
+            return torch.cat(parts, -2)
+        return [join(each) for each in zip(*parts, strict=True)] if isinstance(parts[0], list | tuple) else parts[0]
+
+    return type(outputs[0])(**{name: join([x[name] for x in outputs]) for name in outputs[0]})

@@ -1,5 +1,6 @@
 """Feeds a long prompt in chunks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput, UnsupportedModel, forget_locals
 from kvfold.hf.cache import Cache
+from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import check_context, checked_ids, input_device, invocations, last_logits_only, outer_model
 from kvfold.hf.padding import mask_of, repeated
 from kvfold.hf.steps import attachment_of
@@ -23,35 +25,63 @@ def prefill(
     cache: Cache,
     *,
     attention_mask: Tensor | None = None,
+    model_inputs: Mapping[str, Any] | None = None,
     chunk_size: int = 512,
     progress: bool = True,
 ) -> Cache:
     """Adds `input_ids` [batch, tokens] after what `cache` holds, lets the policies finish, and returns it.
 
-    `attention_mask` has the shape of `input_ids` and marks their padding. The progress bar shows only
-    on a terminal. If any chunk fails, the cache is as it was before the call.
+    `attention_mask` has the shape of `input_ids` and marks their padding. `model_inputs` are a processor's outputs
+    for the images among these tokens, such as `pixel_values`. The progress bar shows only on a terminal. If any chunk
+    fails, the cache is as it was before the call.
     """
     if not isinstance(cache, Cache):
         raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
+    outer = outer_model(model)
+    cache._check_model(outer)
+    input_ids = checked_ids(input_ids, outer).to(input_device(outer))
+    if attention_mask is None and isinstance(given := mask_among(model_inputs), Tensor):
+        attention_mask = given[..., : input_ids.shape[1]]
+    mask, seen = _whole_mask(cache, input_ids, attention_mask), cache._rows.columns
+    before = repeated(cache._rows, len(mask)).sequences if seen else []
+    media = MediaPrompt.checked(outer, input_ids, model_inputs, mask[:, seen:].bool().cpu().numpy(), before, seen)
+    del before
+    return read_prompt(model, input_ids, cache, media, mask, whole_number("chunk_size", chunk_size, 1), progress)
+
+
+def mask_among(model_inputs: Any) -> Any:
+    return model_inputs.get("attention_mask") if isinstance(model_inputs, Mapping) else None
+
+
+def read_prompt(
+    model: nn.Module,
+    input_ids: Tensor,
+    cache: Cache,
+    media: MediaPrompt | None,
+    mask: Tensor | None = None,
+    chunk_size: int = 512,
+    progress: bool = False,
+) -> Cache:
+    """`prefill`, for checked arguments. The tokens may be any stretch of `media`, and `mask` covers the cache's too."""
     before, drafting, has_gradients = cache._rows, cache._drafting, torch.is_grad_enabled()
     try:
         torch.set_grad_enabled(False)
-        _feed(model, input_ids, cache, attention_mask, whole_number("chunk_size", chunk_size, 1), progress)
+        cache._media = media
+        _feed(
+            model, input_ids, cache, _whole_mask(cache, input_ids, None) if mask is None else mask, chunk_size, progress
+        )
         torch.set_grad_enabled(has_gradients)
-        cache._chunks, cache._drafting = None, drafting
+        cache._chunks, cache._media, cache._drafting = None, None, drafting
         return cache
     except BaseException as error:
-        cache._rows, cache._chunks, cache._drafting = before, None, drafting
+        cache._rows, cache._chunks, cache._media, cache._drafting = before, None, None, drafting
         torch.set_grad_enabled(has_gradients)
         forget_locals(error)
         raise
 
 
-def _feed(model: nn.Module, input_ids: Tensor, cache: Cache, given: Tensor | None, size: int, progress: bool) -> None:
+def _feed(model: nn.Module, input_ids: Tensor, cache: Cache, mask: Tensor, size: int, progress: bool) -> None:
     outer = outer_model(model)
-    cache._check_model(outer)
-    input_ids = checked_ids(input_ids, outer).to(input_device(outer))
-    mask = _whole_mask(cache, input_ids, given)
     seen, tokens, longest = cache.get_seq_length(), input_ids.shape[1], int(mask.sum(1).max())
     check_context(attachment_of(outer).config, longest)
     stops = _chunk_stops(cache, tokens, size)

@@ -18,8 +18,9 @@ from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache, setting_options
 from kvfold.hf.identity import store_keys
+from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import check_context, checked_ids, input_device, invocations, layer_devices, outer_model
-from kvfold.hf.prefill import prefill
+from kvfold.hf.prefill import mask_among, read_prompt
 from kvfold.hf.steps import attachment_of
 from kvfold.hf.tokens import first_invocation
 from kvfold.runtime.feed import DOCUMENT_TOKENS
@@ -72,13 +73,14 @@ class PrefixStore:
         *,
         setting: str | Setting | None = None,
         tokenizer: Any = None,
+        model_inputs: Mapping[str, Any] | None = None,
         progress: bool = True,
         **cache_options: Any,
     ) -> Cache:
         """A `Cache(model, **cache_options)` of all but the last of `input_ids`, ready for generate().
 
-        With a `setting`, it is made as `Cache.from_setting` makes it. A store that fails costs a warning and the time
-        to compute the cache.
+        With a `setting`, it is made as `Cache.from_setting` makes it. `model_inputs` are a processor's outputs for the
+        prompt's images. A store that fails costs a warning and the time to compute the cache.
         """
         if setting is not None:
             cache_options = setting_options(setting, tokenizer, cache_options)
@@ -87,11 +89,14 @@ class PrefixStore:
         ids = checked_ids(input_ids, outer)
         if len(ids) != 1 or not ids.shape[1]:
             raise InvalidInput(f"A store takes one prompt with no padding, [1, tokens], not {list(ids.shape)}.")
+        if (mask := mask_among(model_inputs)) is not None and not torch.as_tensor(mask).all():
+            raise InvalidInput("A store takes one prompt with no padding, and this attention_mask marks some.")
+        media = MediaPrompt.checked(outer, ids, model_inputs)
         ids = ids[:, :-1].to(input_device(outer))
         check_context(attachment_of(outer).config, length := ids.shape[1])
-        tokens = ids[0].cpu().numpy().astype("<i8")
+        tokens = (ids[0].cpu().numpy() if media is None else media.ids[0, :-1]).astype("<i8")
         if not length or not (keys := _keys(outer, cache._settings, tokens)):
-            return prefill(model, ids, cache, progress=progress)
+            return read_prompt(model, ids, cache, media, progress=progress)
 
         live_key, shortest = (keys[0], cache._backend, outer.device), shortest_usable(cache._settings, length)
         # Shared pages would count against the limits of both caches.
@@ -107,6 +112,7 @@ class PrefixStore:
                 found = load_prefix(branch, tokens, settings, layer_devices(model), shortest) or found
             is_reachable = True
         branch, reused = branches[0], found.length if found else 0
+        found = media.placed(found) if media and found else found
         cache._rows = Rows([found], reused, reused=reused) if found else cache._rows
         cache._check_limit(cache._rows)
         del found
@@ -115,14 +121,16 @@ class PrefixStore:
         if is_question := bool(settings.compressed and reused and length - reused < DOCUMENT_TOKENS):
             branch.shorten(reused)
         stops = checkpoints(settings, reused, branch.length, length) if is_shared else []
-        earlier = [] if is_question else _compute(model, ids, cache, stops, progress)
+        earlier = [] if is_question else _compute(model, ids, cache, media, stops, progress)
         if is_reachable:
             self._store(branch, str(outer.name_or_path), cache._rows.sequences[0], earlier)
         if is_shared:
             vars(cache)["_live_prefix"] = live = _Live(live_key, cache._rows.sequences[0])
             self._live.add(weakref.ref(live, self._live.discard))
         if is_question and reused < length:
+            cache._media = media
             model(input_ids=ids[:, reused:], cache=cache, use_cache=True)
+            cache._media = None
         return cache
 
     def _find_live(self, key: object, tokens: Tokens, shortest: int) -> Sequence | None:
@@ -169,12 +177,14 @@ def _keys(model: Any, settings: Settings, tokens: Tokens) -> list[str]:
     return []
 
 
-def _compute(model: nn.Module, ids: Tensor, cache: Cache, stops: list[int], progress: bool) -> list[Sequence]:
+def _compute(
+    model: nn.Module, ids: Tensor, cache: Cache, media: MediaPrompt | None, stops: list[int], progress: bool
+) -> list[Sequence]:
     """Fills the cache, and returns its new prefixes at `stops` and at the snapshots of recurrent layers."""
     reused, prefixes = cache._rows.columns, {}
     for stop in [*stops, ids.shape[1]]:
         if stop > cache._rows.columns:
-            prefill(model, ids[:, cache._rows.columns : stop], cache, progress=progress)
+            read_prompt(model, ids[:, cache._rows.columns : stop], cache, media, progress=progress)
         if stop in stops:
             prefixes[stop] = cache._rows.sequences[0]
     whole = cache._rows.sequences[0]

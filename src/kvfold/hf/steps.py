@@ -18,6 +18,7 @@ from kvfold.cache.settings import Settings
 from kvfold.cache.spec import Geometry
 from kvfold.errors import InvalidInput
 from kvfold.hf import internals
+from kvfold.hf.media import add_media
 from kvfold.hf.model import architecture, input_device, last_logits_only
 from kvfold.hf.native import NativeModel, NativePass, current
 from kvfold.hf.running import NOT_ATTACHED, ForwardPass, PassCache
@@ -58,6 +59,7 @@ def run_feeds(
     """One step for any sequences of the model, with no padding. What the policies have to do is left pending.
 
     Returns the logits after each feed, or else at `logits_at` among all their tokens, and the new sequences.
+    A feed of a prompt with images comes from `MediaPrompt.complete`.
     """
     return with_step(model, feeds, lambda step: (_run_packed(model, step, logits_at), step.commit()))
 
@@ -174,6 +176,8 @@ def _run_packed(model: PreTrainedModel, step: Step, logits_at: list[int] | None 
     positions = np.arange(total) + np.repeat(np.subtract(starts, step.firsts[:-1]), step.counts)
     inputs: dict[str, Any] = {"input_ids": ids, "position_ids": positions}
     inputs = {name: torch.from_numpy(x)[None].to(device) for name, x in inputs.items()} | last_logits_only(model)
+    if any(feed.media for feed in step.feeds):
+        add_media(inputs, step.feeds, step.firsts)
     wanted = [first - 1 for first in step.firsts[1:]] if logits_at is None else logits_at
     if (is_sliced := "logits_to_keep" in inputs) and wanted != [total - 1]:
         inputs["logits_to_keep"] = torch.tensor(wanted, dtype=torch.long, device=device)

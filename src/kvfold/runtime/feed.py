@@ -1,6 +1,6 @@
 """What a step is given for each of its rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvfold.cache.ragged import Mask
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence
@@ -35,6 +35,7 @@ class Feed(NamedTuple):
     ticks: Mask | None = None  # the step's length in marks of recurrent state: True at each that is a token
     peers: int = 1  # the rows that share one budget for snapshots
     may_prune: bool | None = None
+    media: Any = None  # what gives the model the images behind negative ids
 
     @property
     def starts_turn(self) -> bool:
