@@ -7,7 +7,7 @@ The engine is `kvfold.serving.engine.Engine`:
         tokenizer=None,         # without one there is no text, so no stop strings and no schemas
         setting="int8",         # a string such as "int4+kvzip:0.75", or a `Setting`
         store=None,             # a location or a `PrefixStore`
-        max_bytes=None,         # a size such as "2GB"; None is half of the memory that is free
+        max_bytes=None,         # a size such as "2GB"; None is a quarter of the device's memory
         max_running=64,         # choices that share a step
         max_waiting=1024,       # requests in the queue, past which `submit` raises QueueFull
     )
@@ -64,13 +64,13 @@ class Cancelled(KVFoldError):
 
 @dataclass(frozen=True)
 class Sampling:
-    """How each token is chosen. The defaults are greedy, whatever the checkpoint's generation config says."""
+    """How each token is chosen. The defaults give what `generate(do_sample=False)` gives."""
 
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # as in transformers, over the prompt and the answer
+    repetition_penalty: float | None = None  # as in transformers; None is the checkpoint's
     presence_penalty: float = 0.0  # these two as in OpenAI's API, over the answer
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -96,6 +96,7 @@ class Request:
     # Lengths of the prompt that other prompts are expected to share, such as a document's end. State is kept there for
     # models that cannot go back. With a policy that evicts, the prompt is compressed up to the last of them.
     boundaries: Sequence[int] = ()
+    keep_answer: bool = True  # False keeps only the prefixes up to the boundaries for later requests
     model_inputs: Mapping[str, Any] | None = None  # `pixel_values` and the like, as the processor gave them
 
 

@@ -1,0 +1,46 @@
+"""A model as the engine needs it: bare sequences go in and out, with no `Cache` and no padding."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from kvfold.cache.sequence import Sequence
+from kvfold.errors import UnsupportedModel
+from kvfold.hf.attach import attach
+from kvfold.hf.cache import Cache
+from kvfold.hf.model import invocations, outer_model, text_config
+from kvfold.hf.steps import probe, replayed, run_feeds
+from kvfold.runtime.compression import apply_changes, plan_changes
+from kvfold.runtime.feed import Feed
+from kvfold.setting import Setting
+
+
+class Runner:
+    def __init__(self, model: nn.Module, setting: str | Setting, tokenizer: Any) -> None:
+        self.model = outer_model(attach(model))
+        if invocations(self.model) or getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise UnsupportedModel("The engine cannot run activated LoRA or prompt tuning. Use generate() for those.")
+        if not self.model.can_generate():
+            raise UnsupportedModel(f"{type(self.model).__name__} has no language head. Load a causal language model.")
+        self.settings = Cache.from_setting(model, setting, tokenizer)._settings
+        self.generation_config = self.model.generation_config
+        ends: Any = self.generation_config.eos_token_id
+        self.end_tokens = frozenset(() if ends is None else [ends] if isinstance(ends, int) else ends)
+        self.vocabulary: int = text_config(model).vocab_size
+        # Past its base, dynamic RoPE depends on the other rows of a step.
+        self.context = self.settings.model.rope_base or self.settings.model.context
+        # The least that a token adds to a sequence before any policy acts on it.
+        self.token_bytes = sum(
+            len(x.held) * x.spec.body.allocator.page_bytes // x.spec.body.allocator.page_tokens
+            for x in self.settings.empty_histories(probe(self.model))
+            if not (x.spec.window or self.settings.has_budget)
+        )
+
+    def run(self, feeds: list[Feed], logits_at: list[int]) -> tuple[Tensor, list[Sequence]]:
+        return run_feeds(self.model, feeds, logits_at)
+
+    def compress(self, sequence: Sequence) -> Sequence:
+        """Lets the policies act on what is pending in it."""
+        sequence, changes = plan_changes(replayed(self.model, sequence))
+        apply_changes(sequences := [sequence], 0, changes)
+        return sequences[0]

@@ -1,0 +1,136 @@
+"""The engine: any number of requests on one model, in shared steps and over one cache."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import nn
+
+from kvfold.cache.sequence import encode_ids
+from kvfold.checks import whole_number
+from kvfold.hf.model import input_device
+from kvfold.hf.prefix_store import PrefixStore
+from kvfold.hf.runner import Runner
+from kvfold.serving.checks import checked
+from kvfold.serving.disk import Disk
+from kvfold.serving.grammar import GrammarCompiler
+from kvfold.serving.job import Job
+from kvfold.serving.memory import default_limit
+from kvfold.serving.requests import EngineClosed, EngineStats, Event, Logprob, QueueFull, Request, Result
+from kvfold.serving.rows import Row, Work
+from kvfold.serving.sampling import Sampler
+from kvfold.serving.scheduler import Scheduler, too_large
+from kvfold.serving.text import TextStream
+from kvfold.setting import Setting
+from kvfold.sizes import parse_size
+
+
+class Engine:
+    """Runs the model in a thread of its own until `close`. The model must not change meanwhile.
+
+    Every method may be called from any thread.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Any = None,
+        setting: str | Setting = "int8",
+        store: str | os.PathLike[str] | PrefixStore | None = None,
+        max_bytes: int | str | None = None,
+        *,
+        max_running: int = 64,
+        max_waiting: int = 1024,
+        chunk_size: int = 512,
+    ) -> None:
+        sizes = whole_number("max_running", max_running, 1), whole_number("chunk_size", chunk_size, 1)
+        self._max_waiting, self._tokenizer = whole_number("max_waiting", max_waiting, 1), tokenizer
+        self._runner = runner = Runner(model, setting, tokenizer)
+        limit = default_limit(input_device(runner.model)) if max_bytes is None else parse_size(max_bytes, "max_bytes")
+        disk = None if store is None else Disk(store if isinstance(store, PrefixStore) else PrefixStore(store), runner)
+        self.context_length = runner.context
+        self._grammars = GrammarCompiler(tokenizer, runner.vocabulary, runner.end_tokens)
+        self._scheduler, self._lock = Scheduler(runner, disk, limit, *sizes), threading.Lock()
+        self._thread = threading.Thread(target=self._scheduler.serve, name="kvfold-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self._abort)  # a thread that is in native code while Python ends can crash it
+
+    def submit(self, request: Request, on_event: Callable[[Event], object] | None = None) -> Job:
+        """Returns at once, or raises if the request is wrong or cannot be taken. `on_event` has to be quick."""
+        runner, scheduler = self._runner, self._scheduler
+        self._check_open()
+        request = checked(request, runner.vocabulary, runner.context, self._tokenizer is not None)
+        if len(request.prompt) * runner.token_bytes > scheduler.memory.limit:
+            raise too_large(scheduler.memory.limit)
+        grammar = self._grammars.compile(request)
+        work = Work(Job(request, on_event, scheduler.wake), encode_ids(request.prompt), unfinished=request.n)
+        work.scores = [Logprob(int(request.prompt[0]), None)] if request.echo else None
+        ends = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else runner.end_tokens)
+        rows = []
+        for choice in range(request.n):
+            sampler = Sampler(request, choice, runner.generation_config, ends, grammar and grammar.copy())
+            text = None
+            if self._tokenizer is not None:
+                text = TextStream(self._tokenizer, request.prompt, request.stop, request.skip_special_tokens)
+            rows.append(Row(work, choice, runner.settings, sampler, text, ends))
+        work.unborn = rows[1:]
+        with self._lock:
+            self._check_open()
+            scheduler.open.add(work)
+            scheduler.inbox.put(rows[0])
+        return work.job
+
+    def generate(self, request: Request) -> Result:
+        """Waits for the whole answer."""
+        return self.submit(request).result()
+
+    def stats(self) -> EngineStats:
+        scheduler, running = self._scheduler, self._running_requests()
+        waiting, memory = max(len(scheduler.open) - running, 0), scheduler.memory
+        now = {"running": running, "waiting": waiting, "used_bytes": memory.used, "prefixes": len(memory.idle)}
+        return replace(scheduler.counts, **now)
+
+    def forget(self) -> None:
+        """Drops the idle prefixes from memory, once the store has them."""
+        self.flush()
+        self._scheduler.memory.idle.clear()
+
+    def flush(self) -> None:
+        """Waits until the store has all that the finished requests left for it."""
+        if (disk := self._scheduler.memory.disk) is not None:
+            disk.flush()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Takes no more requests, lets the others finish for `timeout` seconds, cancels the rest, and saves."""
+        with self._lock:
+            self._scheduler.is_closing = True
+        self._scheduler.wake()
+        if threading.current_thread() is not self._thread:
+            try:
+                self._thread.join(timeout)
+            finally:
+                for work in self._scheduler.open.copy():
+                    work.job.cancel()
+            self._thread.join()
+            atexit.unregister(self._abort)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(None if kind is None else 0)
+
+    def _abort(self) -> None:
+        self.close(0)
+
+    def _running_requests(self) -> int:
+        return len({row.work for row in self._scheduler.running.copy() if row.sequence is not None})
+
+    def _check_open(self) -> None:
+        if self._scheduler.is_closing:
+            raise EngineClosed("The engine is closed, and takes no more requests.")
+        if len(self._scheduler.open) - self._running_requests() >= self._max_waiting:
+            raise QueueFull(f"{self._max_waiting:,} requests are waiting already. Try again later.")

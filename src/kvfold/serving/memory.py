@@ -1,0 +1,149 @@
+"""What the engine holds within its byte limit: which prefixes it keeps, and where a row starts from."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes, unpaged_parts
+from kvfold.cache.sharing import needs_state, shared_tokens, shortest_usable
+from kvfold.errors import OutOfPages
+from kvfold.formats import PAGE_TOKENS
+from kvfold.hf.runner import Runner
+from kvfold.runtime.feed import Feed
+from kvfold.runtime.prefixes import LivePrefixes
+from kvfold.serving.disk import Disk
+from kvfold.serving.rows import Row
+
+_WORTH_WAITING = 32  # tokens that a row must gain by waiting for another to read them
+
+
+def default_limit(device: torch.device) -> int:
+    """A quarter of the device's memory, or of the container's."""
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[1]) // 4
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // 4
+
+
+class Memory:
+    """`running` is the scheduler's list of rows, oldest first."""
+
+    def __init__(
+        self, runner: Runner, disk: Disk | None, limit: int, running: list[Row], wake: Callable[[], None]
+    ) -> None:
+        self.idle, self.disk, self.limit = LivePrefixes(), disk, limit
+        self._settings, self._token_bytes = runner.settings, runner.token_bytes
+        self._running, self._wake = running, wake
+        self._budget = self._settings.pools.budget
+        self._budget.limit = limit
+
+    @property
+    def used(self) -> int:
+        return self._budget.used + self._unpaged()
+
+    def reserve(self, feeds: list[Feed]) -> None:
+        """The pools refuse pages past their limit. This lowers it by all else that is held, or will be after a step."""
+        rule, needed = self._settings.snapshots, self._unpaged()
+        if rule.row_bytes:
+            counts = (len(feed.ids) // TOKEN_BYTES for feed in feeds)
+            needed += rule.row_bytes * sum(1 + min(-(-(x - 1) // rule.interval), rule.capacity(1) - 1) for x in counts)
+        self._budget.limit = max(self.limit - needed, 0)
+        if needed and self._budget.used + needed > self.limit:
+            raise OutOfPages
+
+    def free_some(self) -> bool:
+        """Drops the oldest idle prefix, or else what waits to be written. Returns whether there was any."""
+        if (dropped := self.idle.drop_oldest()) is None:
+            return self.disk is not None and self.disk.give_up()
+        if self.disk is not None:
+            self.disk.give_up(dropped.ids)
+        return True
+
+    def trim(self, room: int = 0) -> None:
+        while self.used + room > self.limit and self.free_some():
+            pass
+
+    def keep(self, row: Row, saves: bool = True) -> None:
+        """Offers the row's sequence to later prompts, if the setting's rules let it be shared."""
+        settings, sequence, is_boundary = self._settings, row.sequence, row.length in row.boundaries
+        if sequence is None or not sequence.ids or sequence.pending:
+            return
+        if settings.compressed and not is_boundary:
+            # A turn after a document that later prompts may extend. The store takes only documents.
+            if row.length < row.prompted or shortest_usable(settings, row.length + 1) > row.length:
+                return
+            saves = False
+        if sequence.recurrent:
+            row.sequence = sequence = sequence._replace(recurrent=sequence.recurrent.alone())
+        self.idle.add(row.key, sequence, is_boundary)
+        if self.disk is not None and saves and (is_boundary or row.request.keep_answer):
+            self.disk.save(row.key, sequence)
+
+    def place(self, row: Row) -> bool:
+        """Gives the row its first sequence, or leaves it waiting for one. Returns False if there is no room for it."""
+        if row.loading is not None and not row.loading.done():
+            return True
+        if row.leader is not None and row.leader.length < row.awaited and row.leader in self._running:
+            return True
+        row.leader, tokens = None, row.reusable
+        peers = [other for other in self._running if other.key == row.key and other is not row]
+        live = [] if self._settings.compressed else [other.sequence for other in peers if other.sequence]
+        loaded, known = row.loading.result() if row.loading else (None, 0)
+        found = self.idle.find(row.key, tokens, row.shortest, live)
+        found = loaded if loaded and loaded.length > (found.length if found else 0) else found
+        reused = found.length if found else 0
+        if self._follow(row, reused):
+            return True
+        needed = (row.total - reused) * self._token_bytes
+        if not self._has_room(needed, found):
+            return False
+        shortest = max(row.shortest, reused + (1 if self._settings.compressed else PAGE_TOKENS) if reused else 1)
+        if self.disk is not None and row.loading is None and shortest <= len(tokens):
+            del found, live
+            self.trim(min(len(tokens) * self._token_bytes, self.limit))
+            row.loading = self.disk.load(row.key, tokens, shortest, self._wake)
+            return True
+        if needs_state(self._settings):
+            matches = (shared_tokens(other.tokens, tokens) for other in peers)
+            known = max(known, self.idle.longest_match(row.key, tokens), *matches)
+        row.loading = None
+        row.begin(found, known)
+        if found is not None and (found is loaded or reused in row.boundaries):
+            self.idle.add(row.key, found, reused in row.boundaries)
+        return True
+
+    def _follow(self, row: Row, reused: int) -> bool:
+        """Lets the row wait for an older one that is about to read the same tokens."""
+        tokens, settings = row.reusable, self._settings
+        least = max(min(reused + _WORTH_WAITING, len(tokens)), reused + 1, row.shortest)
+        for other in self._running[: self._running.index(row)]:
+            if other.key == row.key and other.length < other.prompted:
+                shared = shared_tokens(other.tokens[: other.prompted], tokens)
+                if settings.compressed:
+                    shared = other.document if shared >= other.document else 0
+                if shared >= least and shared > other.length:
+                    row.leader, row.awaited, least = other, shared, shared + 1
+        if row.leader is not None and needs_state(settings):
+            row.leader.stops.add(row.awaited)
+        return row.leader is not None
+
+    def _has_room(self, needed: int, found: Sequence | None) -> bool:
+        """Beside the prompts of the rows that have begun. A row with no company always tries."""
+        needed += sum(row.total - row.length for row in self._running if row.sequence) * self._token_bytes
+        sequences = [row.sequence for row in self._running if row.sequence]
+        if not sequences or self.used + needed <= self.limit:
+            return True
+        return total_bytes([*sequences, *filter(None, [found])]) + needed <= self.limit
+
+    def _unpaged(self) -> int:
+        settings = self._settings
+        if not (settings.model.recurrent or settings.compressed or settings.projections):
+            return 0
+        held = [sequence for row in self._running.copy() if (sequence := row.sequence)]
+        held += [] if self.disk is None else self.disk.unwritten()
+        return sum((self.idle.unpaged_parts() | unpaged_parts(held)).values())

@@ -1,0 +1,154 @@
+"""A row is one choice of one request: its tokens so far, and what it feeds to the next step."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
+from kvfold.cache.settings import Settings
+from kvfold.cache.sharing import needs_state, shortest_usable
+from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
+from kvfold.serving.job import Job
+from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
+from kvfold.serving.sampling import Sampler, logprobs_of
+from kvfold.serving.text import TextStream
+from kvfold.storage.prefixes.entries import checkpoints
+
+_SCORED_CHUNK = 256  # with `echo`, each token of a chunk has logits for the whole vocabulary
+
+
+@dataclass(eq=False)
+class Work:
+    """What the rows of one request have in common."""
+
+    job: Job
+    ids: bytes  # of the prompt, as in `Sequence.ids`
+    unborn: list["Row"] = field(default_factory=list)  # the other choices, until the first has read the prompt
+    unfinished: int = 0
+    usage: Usage | None = None  # None until it has started
+    new_tokens: int = 0
+    scores: list[Logprob] | None = None  # of the prompt, while `echo` still needs some
+
+
+class Row:
+    def __init__(
+        self,
+        work: Work,
+        choice: int,
+        settings: Settings,
+        sampler: Sampler,
+        text: TextStream | None,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self.work, self.request, self.choice, self.ids = work, work.job.request, choice, work.ids
+        self._settings, self._sampler, self._text, self._end_tokens = settings, sampler, text, end_tokens
+        self.loading: Future[tuple[Sequence | None, int]] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Lets go of its pages. It goes on from its tokens, once it has a place again."""
+        settings, total, switch = self._settings, self.total, self._settings.model.rope_switch
+        if self.loading is not None:
+            self.loading.cancel()
+        self.sequence: Sequence | None = None
+        self.loading = None
+        self.leader: Row | None = None  # it is reading `awaited` tokens that this row needs too
+        self.awaited = 0
+        # Past its switch, long RoPE gives every token other keys, and the first pass has to reach that far.
+        self.is_long = switch is not None and total > switch
+        self._first_stop = switch + 1 if switch is not None and self.is_long else 1
+        self.key = self.request.cache_salt, self.is_long
+        # Policies treat generated tokens otherwise than a prompt's, so those are fed again one by one.
+        self.prompted = max(len(self.request.prompt), self._first_stop) if settings.compressed else total
+        self.stops = {min(x, len(self.request.prompt) - 1) for x in self.request.boundaries} - {0}
+        self.document = 0  # what the policies compress as one text
+        if settings.compressed:
+            self.document = max(max(self.stops, default=self.prompted - 1), self._first_stop * self.is_long)
+            self.stops = {self.document}
+        self.boundaries = set(self.stops)
+        self._begun = 0
+
+    @property
+    def total(self) -> int:
+        return len(self.ids) // TOKEN_BYTES
+
+    @property
+    def length(self) -> int:
+        return self.sequence.length if self.sequence else 0
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.ids, np.int32)
+
+    @property
+    def reusable(self) -> NDArray[np.int32]:
+        """The tokens that it may take from another. It needs the logits of the rest."""
+        most = self.total - 1 if self.work.scores is None else len(self.work.scores) - 1
+        return self.tokens[: min(most, self.document) if self._settings.compressed else most]
+
+    @property
+    def shortest(self) -> int:
+        return max(shortest_usable(self._settings, self.document or self.total), self._first_stop)
+
+    @property
+    def has_crossed_switch(self) -> bool:
+        return self.total - 1 == self._settings.model.rope_switch and not self.is_long
+
+    def begin(self, found: Sequence | None, known: int) -> None:
+        """`known` is where its tokens leave all that was read before."""
+        settings = self._settings
+        self.sequence = found or Sequence(settings)
+        self._begun = reused = self.length
+        if settings.compressed:
+            if reused and self.document - reused < DOCUMENT_TOKENS:  # as in the store, so little is a question
+                self.document, self.stops, self.boundaries = reused, set(), set()
+        elif needs_state(settings) and (self.request.keep_answer or self.work.unborn):
+            last = len(self.request.prompt) - 1
+            self.stops |= {*checkpoints(settings, reused, known, last), last}
+
+    def next_feed(self, chunk_size: int) -> Feed:
+        assert self.sequence is not None
+        start = self.sequence.length
+        if start >= self.prompted:
+            return Feed(self.sequence, self.ids[start * TOKEN_BYTES : (start + 1) * TOKEN_BYTES])
+        first = max(x for x in (self._begun, *self.boundaries) if x <= start)
+        last = min(x for x in (self.prompted, *self.boundaries) if x > start and x >= self._first_stop)
+        if self._settings.compressed and start >= self.document and last - first < DOCUMENT_TOKENS:
+            return Feed(self.sequence, self.ids[start * TOKEN_BYTES : last * TOKEN_BYTES])  # as generate() would
+        size = chunk_size if self.work.scores is None else min(chunk_size, _SCORED_CHUNK)
+        stop = max(min(start + size, last, *(x for x in self.stops if x > start)), self._first_stop)
+        chunk = Chunk(start == first, stop == last, last - stop, last - first)
+        return Feed(self.sequence, self.ids[start * TOKEN_BYTES : stop * TOKEN_BYTES], chunk)
+
+    def score(self, logits: Tensor) -> list[Logprob] | None:
+        """Takes the logits of the tokens that were just fed. Returns the prompt's scores once it has all."""
+        scores, prompt = self.work.scores, self.request.prompt
+        assert scores is not None
+        if tokens := list(map(int, prompt[len(scores) : self.length + 1])):
+            first = len(scores) - 1 - (self.length - len(logits))
+            scores += logprobs_of(logits[first : first + len(tokens)], tokens, self.request.logprobs or 0)
+        if len(scores) < len(prompt):
+            return None
+        self.work.scores = None
+        return scores
+
+    def generate(self, logits: Tensor, row: int, best: int) -> Delta:
+        request, sampler = self.request, self._sampler
+        if request.max_new_tokens == 0:
+            return Delta(self.choice, None, "", None, "length")
+        token = sampler.choose(logits, row, best)
+        self.ids += encode_ids([token])
+        self.work.new_tokens += 1
+        logprob = None if request.logprobs is None else logprobs_of(logits[row : row + 1], [token], request.logprobs)[0]
+        is_end, text, stop_string = token in self._end_tokens, "", None
+        reason: FinishReason | None = None
+        if is_end or (sampler.grammar and sampler.grammar.is_complete):
+            reason = "stop"
+        elif len(sampler.tokens) == request.max_new_tokens:
+            reason = "length"
+        if self._text is not None:
+            text, stop_string = self._text.add(None if is_end else token, reason is not None), self._text.stop_string
+        return Delta(self.choice, token, text, logprob, reason if stop_string is None else "stop", stop_string)

@@ -1,0 +1,231 @@
+"""The engine's scheduling and its cache, against stock generate()."""
+
+import asyncio
+import random
+import threading
+from functools import cache
+
+import models
+import pytest
+import torch
+
+import kvfold
+from kvfold.serving.engine import Engine
+from kvfold.serving.requests import (
+    Cancelled,
+    ContextExceeded,
+    Delta,
+    EngineClosed,
+    Finished,
+    Progress,
+    QueueFull,
+    Request,
+    Sampling,
+    Started,
+    TooLarge,
+)
+
+KINDS = ["llama", "gemma3_text", "qwen3_5_text"]  # attention, sliding windows, and a hybrid
+
+
+def tokens(count, seed=0):
+    return models.prompt(count, seed=seed)[0].tolist()
+
+
+@cache
+def _stock(family, prompt, new):
+    return models.generate(models.pair(family)[0], torch.tensor([prompt]), new=new)[0][0, len(prompt) :].tolist()
+
+
+def stock(family, prompt, new=5):
+    return _stock(family, tuple(prompt), new)
+
+
+def engine_for(family="llama", setting="exact", **options):
+    return Engine(models.pair(family)[1], setting=setting, **options)
+
+
+def answer(job):
+    return job.result().choices[0].token_ids
+
+
+def submit_together(engine, requests):
+    """The engine sees all of them before its next step."""
+    has_begun, gate = threading.Event(), threading.Event()
+    engine.submit(Request([1], 0, keep_answer=False), lambda event: (has_begun.set(), gate.wait()))
+    has_begun.wait()
+    try:
+        return [engine.submit(request) for request in requests]
+    finally:
+        gate.set()
+
+
+def assert_no_leak(engine):
+    engine.forget()
+    assert (engine.stats().used_bytes, engine.stats().running, engine.stats().waiting) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("limit", [None, "tight"])
+def test_answers_equal_stock_whatever_else_runs(family, limit, tmp_path):
+    shared, dice = tokens(70), random.Random(0)
+    prompts = [shared + tokens(3, 1), shared + tokens(55, 2), tokens(1, 3), tokens(62, 4), shared[:40] + tokens(22, 5)]
+    limit = limit and {"llama": 110_000, "gemma3_text": 100_000, "qwen3_5_text": 75_000}[family]
+    peaks = []
+    with engine_for(family, max_bytes=limit, chunk_size=32, store=limit and tmp_path) as engine:
+        order = dice.choices(prompts, k=5) + prompts
+        jobs = submit_together(engine, [Request(prompt, 5, n=dice.choice([1, 2])) for prompt in order])
+        engine.submit(Request(tokens(50, 6), 4), lambda event: peaks.append(engine.stats().used_bytes))
+        engine.submit(Request(shared + tokens(9, 7), 30)).cancel()
+        for prompt, job in zip(order, jobs, strict=True):
+            assert [x.token_ids for x in job.result().choices] == [stock(family, prompt)] * job.request.n
+    assert max(peaks) <= engine.stats().max_bytes
+    assert engine.stats().failed == 0
+    assert_no_leak(engine)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_rows_that_outgrow_the_limit_wait_and_resume(family):
+    prompts = [tokens(60, seed) for seed in range(3)]
+    limit = {"llama": 110_000, "gemma3_text": 110_000, "qwen3_5_text": 85_000}[family]
+    with engine_for(family, max_bytes=limit) as engine:
+        jobs = submit_together(engine, [Request(prompt, 8) for prompt in prompts])
+        assert [answer(job) for job in jobs] == [stock(family, prompt, 8) for prompt in prompts]
+        assert engine.stats().preemptions > 0
+        with pytest.raises(TooLarge):
+            engine.submit(Request(tokens(3000)))
+        assert_no_leak(engine)
+
+
+def test_an_answer_that_cannot_fit_alone_fails_and_harms_no_other():
+    with engine_for(max_bytes=70_000) as engine:
+        endless, short = submit_together(engine, [Request(tokens(120)), Request(tokens(60, 1), 8)])
+        with pytest.raises(TooLarge, match="70,000"):
+            endless.result()
+        assert answer(short) == stock("llama", tokens(60, 1), 8)
+        assert_no_leak(engine)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_a_new_prefix_is_read_once_and_turns_outlive_a_restart(family, tmp_path):
+    shared = tokens(70)
+    prompts = [shared + [seed] * 3 for seed in (1, 2, 3)]
+    with engine_for(family, store=tmp_path) as engine:
+        first = [job.result() for job in submit_together(engine, [Request(x, 5, cache_salt="a") for x in prompts])]
+        assert [result.usage for result in first] == [(73, 0, 5), (73, 70, 5), (73, 70, 5)]
+        turn = prompts[2] + first[2].choices[0].token_ids + tokens(4, 1)
+        second = engine.generate(Request(turn, 5, cache_salt="a"))
+        assert (second.usage.reused_tokens, second.choices[0].token_ids) == (77, stock(family, turn))
+        assert engine.generate(Request(turn, 1, cache_salt="b")).usage.reused_tokens == 0
+    turn += second.choices[0].token_ids + tokens(4, 2)
+    with engine_for(family, store=tmp_path) as engine:
+        assert engine.generate(Request(turn, 1)).usage.reused_tokens == 0
+        third = engine.generate(Request(turn, 5, cache_salt="a"))
+        assert (third.usage.reused_tokens, third.choices[0].token_ids) == (86, stock(family, turn))
+
+
+def test_a_store_that_hangs_holds_up_no_answer(tmp_path, monkeypatch):
+    store, gate = kvfold.PrefixStore(tmp_path), threading.Event()
+    create = store._location.create
+    monkeypatch.setattr(store._location, "create", lambda *arguments: (gate.wait(), create(*arguments)))
+    with engine_for(store=store) as engine:
+        answers = [answer(engine.submit(Request(tokens(60, seed), 8))) for seed in range(2)]
+        gate.set()
+    assert answers == [stock("llama", tokens(60, seed), 8) for seed in range(2)]
+    assert (
+        store.prefill(models.pair("llama")[1], torch.tensor([tokens(60, 1)]), format="exact").stats().reused_tokens
+        == 59
+    )
+
+
+@pytest.mark.parametrize("setting", ["int4", "int8+snapkv:0.5+think:0.25", "exact+h2o:48", "int8+kvzip:0.5"])
+def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, chat_model, tmp_path):
+    from kvfold.hf.loading import load_model, load_tokenizer
+
+    model, tokenizer, document = load_model(chat_model), load_tokenizer(chat_model), tokens(150)
+    prompts = [document + tokens(6, seed) for seed in (1, 2)]
+    read = kvfold.prefill(model, torch.tensor([document]), kvfold.Cache.from_setting(model, setting, tokenizer))
+    expected = [models.generate(model, torch.tensor([x]), read.fork(), new=4)[0][0, 156:].tolist() for x in prompts]
+    requests = [Request(prompt, 4, boundaries=[150]) for prompt in prompts]
+    with Engine(model, tokenizer, setting, tmp_path) as engine:
+        results = [job.result() for job in submit_together(engine, requests)]
+        assert [x.choices[0].token_ids for x in results] == expected
+        assert [x.usage.reused_tokens for x in results] == [0, 150]
+        engine.forget()
+        again = engine.generate(requests[1])
+        assert (again.choices[0].token_ids, again.usage.reused_tokens >= 150) == (expected[1], True)
+        reused = [engine.generate(Request([*document[:x], 0, 1, 2], 1)).usage.reused_tokens for x in (100, 150)]
+        assert reused == {"int4": [100, 150], "int8+kvzip:0.5": [0, 150]}.get(setting, [0, 0])
+        assert_no_leak(engine)
+
+
+def test_rows_on_both_sides_of_long_rope():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    options = {"original_max_position_embeddings": 32, "max_position_embeddings": 128, "rope_parameters": rope}
+    model, prompts = models.build("phi3", **options), [tokens(50)[:count] for count in (10, 30, 50)]
+    expected = [models.generate(model, torch.tensor([x]), use_cache=False)[0][0, len(x) :].tolist() for x in prompts]
+    with Engine(model, setting="exact", chunk_size=8) as engine:
+        assert [answer(job) for job in submit_together(engine, [Request(x, 6) for x in prompts])] == expected
+        with pytest.raises(ContextExceeded):
+            engine.submit(Request(tokens(129)))
+        last = engine.generate(Request(tokens(127))).choices[0]
+        assert (len(last.token_ids), last.finish_reason) == (2, "length")
+
+
+def test_one_bad_request_harms_no_other():
+    def trap(module, arguments, output):
+        if (arguments[0] == 0).any():
+            raise RuntimeError("A fault in the model")
+        return output.masked_fill((arguments[0] == 96)[..., None], float("nan"))
+
+    def broken(event):
+        raise ValueError
+
+    model, good = models.build("llama"), [x % 95 + 1 for x in tokens(20)]
+    model.get_input_embeddings().register_forward_hook(trap)
+    with Engine(model, setting="exact") as engine:
+        jobs = submit_together(engine, [Request([5, 0], 3), Request([96, 5], 3), Request(good, 3)])
+        engine.submit(Request([3, 4]), broken)
+        with pytest.raises(RuntimeError, match="A fault"):
+            jobs[0].result()
+        with pytest.raises(kvfold.UnsupportedModel, match="not numbers"):
+            jobs[1].result()
+        assert answer(jobs[2]) == stock("llama", good, 3)
+    assert (engine.stats().failed, engine.stats().cancelled) == (2, 1)
+    assert_no_leak(engine)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"prompt": x} for x in ([], [97], [-1], [1.5], "text", [[1], [2, 3]], [2**70], None)),
+        *({"sampling": Sampling(**x)} for x in ({"temperature": float("nan")}, {"top_p": 2}, {"logit_bias": {97: 1}})),
+        *({"n": 17}, {"max_new_tokens": -1}, {"logprobs": 21}, {"stop": ["x"]}, {"boundaries": [3]}, {"cache_salt": 1}),
+    ],
+)
+def test_a_wrong_request_is_refused_at_once(fields):
+    with engine_for() as engine, pytest.raises(kvfold.InvalidInput):
+        engine.submit(Request(**{"prompt": [1, 2]} | fields))
+
+
+def test_streams_cancelling_a_full_queue_and_closing():
+    async def read(job):
+        return [event async for event in job]
+
+    engine = engine_for(chunk_size=32, max_running=1, max_waiting=1)
+    events = asyncio.run(read(engine.submit(Request(tokens(60), 2))))
+    assert [type(event) for event in events] == [Started, Progress, Delta, Delta, Finished]
+    endless = iter(engine.submit(Request([1])))
+    next(endless)
+    queued = engine.submit(Request(tokens(60), 8))
+    with pytest.raises(QueueFull):
+        engine.submit(Request([1]))
+    endless.close()
+    assert answer(queued) == stock("llama", tokens(60), 8)
+    late = engine.submit(Request([2]))
+    engine.close(0)
+    with pytest.raises(Cancelled):
+        late.result()
+    with pytest.raises(EngineClosed):
+        engine.submit(Request([1]))
+    assert_no_leak(engine)
