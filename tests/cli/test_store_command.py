@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -29,6 +31,14 @@ def test_list_shows_each_prefix_newest_first(cli, folder):
     assert cli("store", "--store", folder) == cli("store", "--store", folder, "list")
     assert "600" in cli("store", "--store", folder)[1]
     assert cli("store")[:2] == (0, "")
+
+
+def test_list_imports_no_torch(folder):
+    PrefixStore(folder).prefill(pair("llama")[1], prompt(3, seed=1))  # a file so small that it is read whole
+    command = [sys.executable, "-X", "importtime", "-m", "kvfold", "store", "list", "--store", folder]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert len(done.stdout.splitlines()) == 5
+    assert " torch" not in done.stderr
 
 
 def test_verify_names_the_damaged_files(cli, folder):

@@ -1,11 +1,13 @@
 """The rules on which prefixes one prompt may take from another, in memory and on disk alike."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfold.cache.sequence import Sequence
-from kvfold.cache.settings import Settings
-from kvfold.policies import ReplayPolicy
+if TYPE_CHECKING:  # listing a store imports this module, and must not wait for PyTorch
+    from kvfold.cache.sequence import Sequence
+    from kvfold.cache.settings import Settings
 
 Tokens = NDArray[np.signedinteger]
 
@@ -16,26 +18,28 @@ def shared_tokens(one: Tokens, other: Tokens) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def paged_layers(settings: Settings) -> list[int]:
+def paged_layers(settings: "Settings") -> list[int]:
     """The layers whose pages depend only on the tokens up to them, so that a longer prompt's serve a shorter one."""
     return [] if settings.compressed else [layer for layer, window in settings.model.windows.items() if not window]
 
 
-def needs_state(settings: Settings) -> bool:
+def needs_state(settings: "Settings") -> bool:
     """Whether pages alone are not enough. Narrow keys lose too much without their recent tokens."""
     model = settings.model
     return len(paged_layers(settings)) < len(model.windows) + len(model.recurrent) or settings.projections is not None
 
 
-def shortest_usable(settings: Settings, length: int) -> int:
+def shortest_usable(settings: "Settings", length: int) -> int:
     """The shortest prefix that a prompt of `length` tokens may continue from."""
+    from kvfold.policies import ReplayPolicy
+
     if settings.compressed and (settings.prune or not isinstance(settings.evict, ReplayPolicy)):
         return length  # what was dropped was chosen with the end of that prompt in view
     switch = settings.model.rope_switch
     return switch + 1 if switch is not None and length > switch else 1
 
 
-def shareable_prefix(sequence: Sequence, most: int) -> Sequence | None:
+def shareable_prefix(sequence: "Sequence", most: int) -> "Sequence | None":
     """The longest, of up to `most` tokens, that another prompt may continue from."""
     if most >= sequence.length:
         return sequence

@@ -1,32 +1,30 @@
 """A safetensors file with a kind, a version, a manifest and a checksum. `docs/saving.md` describes it.
 
 The bytes are laid out here because the checksum has to cover the header, and the very bytes that are then used.
+PyTorch is imported only where a tensor is made, so that listing a store does not wait for it.
 """
+
+from __future__ import annotations
 
 import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 import xxhash
-from torch import Tensor
 
 from kvfold.errors import CacheFileError, InvalidInput
 
-VERSIONS = {"cache": 2, "prefix": 1}  # the latest of each kind
-DTYPES = {
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "U8": torch.uint8,
-}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
+VERSIONS = {"cache": 2, "prefix": 1}  # the latest of each kind
+
+_DTYPES = {"I64": "int64", "I32": "int32", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "uint8"}
+_DTYPE_NAMES = {f"torch.{dtype}": name for name, dtype in _DTYPES.items()}
 _CHECKSUM_BYTES = 16
 _LARGEST_HEADER = 16 << 20
 _OPENING = b'{"__metadata__":{"kvfold":'
@@ -41,6 +39,8 @@ class Contents:
 
     def add(self, name: str, values: Any) -> None:
         """Takes a tensor or an array. None adds nothing."""
+        import torch
+
         if values is not None:
             self.tensors[name] = torch.as_tensor(values).detach().cpu().contiguous()
 
@@ -56,6 +56,17 @@ class Contents:
 
     def optional(self, name: str, dtype: torch.dtype, *shape: int | None) -> Any:
         return self.array(name, dtype, *shape) if name in self.tensors else None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _DTYPE_NAMES[str(dtype)]
+
+
+def named_dtype(name: str) -> torch.dtype:
+    import torch
+
+    dtype: torch.dtype = getattr(torch, _DTYPES[name])
+    return dtype
 
 
 def require(condition: Any, problem: str) -> None:
@@ -75,6 +86,8 @@ def validating(name: str) -> Iterator[None]:
 
 def serialise(kind: str, contents: Contents) -> list[memoryview]:
     """The file's bytes, in pieces that share the tensors' memory."""
+    import torch
+
     manifest = json.dumps(contents.manifest, separators=(",", ":"))
     header: dict[str, Any] = {"__metadata__": {"kvfold": kind, "version": str(VERSIONS[kind]), "manifest": manifest}}
     checksum = torch.zeros(_CHECKSUM_BYTES, dtype=torch.uint8, device="cpu")
@@ -82,7 +95,7 @@ def serialise(kind: str, contents: Contents) -> list[memoryview]:
     tensors = [*sorted(contents.tensors.items(), key=lambda item: -item[1].element_size()), ("checksum", checksum)]
     pieces, size = [], 0
     for name, x in tensors:
-        header[name] = {"dtype": DTYPE_NAMES[x.dtype], "shape": x.shape, "data_offsets": [size, size + x.nbytes]}
+        header[name] = {"dtype": dtype_name(x.dtype), "shape": x.shape, "data_offsets": [size, size + x.nbytes]}
         if x.numel():
             pieces.append(bytes_of(x))
         size += x.nbytes
@@ -95,7 +108,7 @@ def serialise(kind: str, contents: Contents) -> list[memoryview]:
 
 
 def bytes_of(x: Tensor) -> memoryview:
-    return x.detach().cpu().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8).numpy().data
+    return x.detach().cpu().contiguous().as_strided((x.numel(),), (1,)).view(named_dtype("U8")).numpy().data
 
 
 def header_end(name: str, start: memoryview) -> int:
@@ -115,7 +128,7 @@ def peek(name: str, start: memoryview) -> Any:
         return json.loads(json.loads(bytes(start[8 : header_end(name, start)]))["__metadata__"]["manifest"])
 
 
-def parse(name: str, kind: str, data: memoryview) -> Contents:
+def parse(name: str, kind: str, data: memoryview, with_tensors: bool = True) -> Contents:
     """`data` is the whole file, in writable memory that the tensors then share."""
     end = header_end(name, data)
     if _checksum([data[:-_CHECKSUM_BYTES]]) != data[-_CHECKSUM_BYTES:]:
@@ -130,13 +143,17 @@ def parse(name: str, kind: str, data: memoryview) -> Contents:
         require(version > 0, f"there is no format version {version}")
         if metadata["kvfold"] != kind:
             raise CacheFileError(f"{name} holds a kvfold {metadata['kvfold']!s:.40}, not a {kind}. Give another file.")
-        tensors = {key: _tensor(key, entry, data[end:]) for key, entry in header.items()}
-        require(sum(x.nbytes for x in tensors.values()) == len(data) - end, "its tensors do not add up to its size")
+        tensors = {}
+        if with_tensors:
+            tensors = {key: _tensor(key, entry, data[end:]) for key, entry in header.items()}
+            require(sum(x.nbytes for x in tensors.values()) == len(data) - end, "its tensors do not add up to its size")
         return Contents(dict(json.loads(metadata["manifest"])), tensors, version)
 
 
 def _tensor(key: str, entry: Any, data: memoryview) -> Tensor:
-    dtype, shape, (start, stop) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+    import torch
+
+    dtype, shape, (start, stop) = named_dtype(entry["dtype"]), entry["shape"], entry["data_offsets"]
     numbers = [*shape, start, stop]
     require(len(shape) <= 4 and all(type(n) is int and 0 <= n <= len(data) + 2**20 for n in numbers), f"{key} is huge")
     size = math.prod(shape) * dtype.itemsize

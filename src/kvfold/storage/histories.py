@@ -16,7 +16,7 @@ from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
 from kvfold.formats.packing import Coded, biases_of, pack, raw_bits, unpack
 from kvfold.pages import Counts, Ids
-from kvfold.storage.container import DTYPE_NAMES, DTYPES, Contents, require
+from kvfold.storage.container import Contents, dtype_name, named_dtype, require
 
 _NO_TURN = -1
 _MOST_HEADS = 4096
@@ -28,8 +28,8 @@ def describe_history(history: History, clipped: int) -> dict[str, Any]:
         "kv_heads": geometry.heads,
         "key_width": geometry.key_width,
         "value_width": geometry.value_width,
-        "key_dtype": DTYPE_NAMES[geometry.key_dtype],
-        "value_dtype": DTYPE_NAMES[geometry.value_dtype],
+        "key_dtype": dtype_name(geometry.key_dtype),
+        "value_dtype": dtype_name(geometry.value_dtype),
         "clipped_values": int(clipped),
     }
 
@@ -37,7 +37,7 @@ def describe_history(history: History, clipped: int) -> dict[str, Any]:
 def read_geometry(description: Any, device: torch.device) -> Geometry:
     sizes = (whole_number(key, description[key], 1, _MOST_HEADS) for key in ("kv_heads", "key_width", "value_width"))
     heads, key_width, value_width = sizes
-    key_dtype, value_dtype = DTYPES[description["key_dtype"]], DTYPES[description["value_dtype"]]
+    key_dtype, value_dtype = named_dtype(description["key_dtype"]), named_dtype(description["value_dtype"])
     return Geometry(heads, key_width, value_width, key_dtype, value_dtype, device)
 
 

@@ -53,7 +53,7 @@ def read_manifest(location: Location, name: str) -> Any:
     """It is checked only if the file is small."""
     data = location.read(name, _FIRST_READ)
     if len(data) < _FIRST_READ:
-        return _checked(name, data).manifest
+        return _checked(name, data, with_tensors=False).manifest
     end = header_end(name, data)
     return peek(name, data if end <= len(data) else location.read(name, end))
 
@@ -192,8 +192,8 @@ class Branch:
             raise Lost from error
 
 
-def _checked(name: str, data: memoryview) -> Contents:
-    contents = parse(name, _KIND, data)
+def _checked(name: str, data: memoryview, with_tensors: bool = True) -> Contents:
+    contents = parse(name, _KIND, data, with_tensors)
     if contents.manifest.get("name") != name:
         raise CacheFileError(f"{name} holds another entry. Remove it.")
     return contents
