@@ -170,3 +170,19 @@ def save_vision_model(folder):
     torch.nn.init.normal_(model.model.connector.modality_projection.proj.weight, std=0.3)  # so that an image matters
     model.save_pretrained(folder)
     return str(folder)
+
+
+def save_wrapper(folder, family):
+    """A tiny multimodal model that AutoModelForCausalLM does not load, with `save_chat_model`'s tokenizer."""
+    text = _COMMON | _GROUPED | {"vocab_size": 264, "eos_token_id": 0}
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    if family == "qwen3_vl":
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+        vision |= {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "deepstack_visual_indexes": [0], "patch_size": 2}
+        config = hf.Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=260, video_token_id=261)
+    else:
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+        config = hf.Mistral3Config(text_config=text, vision_config=vision, image_token_index=260)
+    save_chat_model(folder)
+    hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)

@@ -32,3 +32,8 @@ def forget_locals(error: BaseException) -> None:
         if trace.tb_frame.f_globals.get("__name__", "").startswith("kvfold."):
             trace.tb_frame.clear()
             _ = trace.tb_frame.f_locals  # refreshes the copy that a debugger or a tracer has made
+
+
+def first_line(error: Exception) -> str:
+    """What another library's error says, for use in the middle of a one-line message."""
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__).strip().rstrip(".")

@@ -12,6 +12,7 @@ from kvfold.checks import whole_number
 from kvfold.documents.corpus import File, choose_corpus
 from kvfold.documents.samples import batches, take_samples
 from kvfold.errors import InvalidInput, UnsupportedModel
+from kvfold.hf.adapters import find_adapter
 from kvfold.hf.checkpoint import model_folder
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.model import architecture, context_length, is_latent, rope_switch, text_config
@@ -74,6 +75,10 @@ def calibrate(
     layout = Scheme(named or COMPRESSED_TENSORS, per_head)
     for label, count in (("calib_size", calib_size), ("sample_tokens", sample_tokens), ("batch_size", batch_size)):
         whole_number(label, count, 1)
+    if find_adapter(name):
+        raise InvalidInput(
+            f"{name} is an adapter, which has no checkpoint to copy. Merge it, and save the whole model."
+        )
     check_destination(target, model_folder(name), overwrite, map(Path, files))
     corpus = choose_corpus(files, field, encoding, dataset, dataset_config, split, calib_size)
 

@@ -19,6 +19,7 @@ _MOST_CHARACTERS_PER_TOKEN, _CHARACTERS_ALWAYS_ALLOWED = 32, 1 << 22
 # A template looks for these in an assistant's earlier turns, to drop its reasoning.
 _REASONING_TAGS = re.compile(r"(</?think>)")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_PROBE = "31415926"
 _TEMPLATE_ARGUMENTS = ("documents", "continue_final_message", "kwargs")
 
 
@@ -45,6 +46,8 @@ def encode_chat(
     reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters).difference(_TEMPLATE_ARGUMENTS)
     if taken := sorted(reserved & keywords.keys()):
         raise InvalidInput(f"{taken[0]} is not a keyword of the chat template. Leave it out.")
+    if _needs_parts(tokenizer):
+        messages = [_in_parts(message) for message in messages]
     markers, strings = markers_of(tokenizer), list[str]()
 
     def render(change: Callable[[str], str]) -> str:
@@ -109,6 +112,24 @@ def estimate_tokens(tokenizer: Any, text: str) -> int:
         return _count(tokenizer, text)
     pieces = [text[start : start + _PIECE // 16] for start in (index * len(text) // 16 for index in range(16))]
     return sum(_count(tokenizer, piece) for piece in pieces) * len(text) // _PIECE
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """Some multimodal templates take a message's content only as a list of parts, and drop a string in silence."""
+
+    def shows(message: Mapping[str, Any]) -> bool:
+        try:
+            return _PROBE in tokenizer.apply_chat_template([message], tokenize=False)
+        except Exception:  # a template can raise anything
+            return False
+
+    message = {"role": "user", "content": _PROBE}
+    return not shows(message) and shows(_in_parts(message))
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    is_string = isinstance(message, Mapping) and isinstance(message.get("content"), str)
+    return {**message, "content": [{"type": "text", "text": message["content"]}]} if is_string else message
 
 
 def _count(tokenizer: Any, text: str) -> int:

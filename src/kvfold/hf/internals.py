@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -203,3 +204,9 @@ def joined_features(outputs: list[Any]) -> Any:
         return [join(each) for each in zip(*parts, strict=True)] if isinstance(parts[0], list | tuple) else parts[0]
 
     return type(outputs[0])(**{name: join([x[name] for x in outputs]) for name in outputs[0]})
+
+
+def kept_in_float32(model: Any) -> list[nn.Module]:
+    """The modules whose weights load as float32, whatever half dtype the model has."""
+    globs = list(model._get_dtype_plan(model.config.dtype))
+    return [x for name, x in model.named_modules() if any(fnmatchcase(f"{name}.weight", f"*{g}*") for g in globs)]

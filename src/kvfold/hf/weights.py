@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -41,8 +41,13 @@ def check_weights(format: Any) -> int:
 
 
 @torch.no_grad()
-def replace_weights(model: Model, format: str, is_disposable: bool) -> Model:
-    """A disposable model is lost if this fails. In return, its weights leave memory as they are read."""
+def replace_weights(
+    model: Model, format: str, is_disposable: bool, dtypes: Mapping[nn.Module, torch.dtype] = {}
+) -> Model:
+    """A disposable model is lost if this fails. In return, its weights leave memory as they are read.
+
+    The weight of a module in `dtypes` is treated as if it had been converted to that dtype.
+    """
     bits, outer = check_weights(format), outer_model(model)
     _refuse_other_changes(outer)
     embedding, head = outer.get_input_embeddings(), outer.get_output_embeddings()
@@ -53,16 +58,17 @@ def replace_weights(model: Model, format: str, is_disposable: bool) -> Model:
     if (type(embedding) is nn.Embedding or is_scaled) and embedding.max_norm is None:
         chosen[embedding] = 8
     weights = {id(x.weight): (x.weight.T if isinstance(x, Conv1D) else x.weight, n) for x, n in chosen.items()}
+    likes = {id(x.weight): x.weight.new_empty(0, dtype=dtypes.get(x)) for x in chosen}
     if not all(type(x.data) is Tensor and has_data(x) for x, _ in weights.values()) or not weights:
         raise UnsupportedModel("The weights are quantised or offloaded already. Load the plain model, in memory.")
     if any(own_forward(x) or x._forward_hooks or x._forward_pre_hooks for x in chosen):
         raise UnsupportedModel("A linear layer has a hook, which would be lost. Quantise first, and add it afterwards.")
 
-    packed = {key: _packed(weight, n, is_disposable) for key, (weight, n) in weights.items()}
+    packed = {key: _packed(weight, n, likes[key].dtype, is_disposable) for key, (weight, n) in weights.items()}
     replacements: dict[nn.Module, nn.Module] = {}
     for module, n in chosen.items():
         weight, _ = weights[id(module.weight)]
-        parts = packed[id(module.weight)], n, weight.shape[0], weight.shape[1], weight
+        parts = packed[id(module.weight)], n, weight.shape[0], weight.shape[1], likes[id(module.weight)]
         if module is embedding:
             scale = torch.as_tensor(module.embed_scale) if is_scaled else None
             replacements[module] = QuantizedEmbedding(*parts, scale).train(module.training)
@@ -97,12 +103,13 @@ def _decoder_layers(model: PreTrainedModel) -> Iterator[nn.Module]:
                 yield module
 
 
-def _packed(weight: Tensor, bits: int, is_disposable: bool) -> Tensor:
+def _packed(weight: Tensor, bits: int, dtype: torch.dtype, is_disposable: bool) -> Tensor:
     shape = packed_shape(weight.shape[0], weight.shape[1], bits)
     packed = map_bytes(shape) if weight.is_cpu else weight.new_empty(shape, dtype=torch.uint8)
     panels = max(_VALUES_AT_ONCE // (PANEL * weight.shape[1]), 1)
     for target, part in zip(packed.split(panels), weight.split(panels * PANEL), strict=True):
-        if not (part.isfinite().all() and scales_of(target.copy_(pack_weight(part, bits))).isfinite().all()):
+        values = part.to(dtype)
+        if not (values.isfinite().all() and scales_of(target.copy_(pack_weight(values, bits))).isfinite().all()):
             raise InvalidInput(
                 "A weight is not finite, or is too large for a float16 scale. Use the weights as they are."
             )
