@@ -42,12 +42,13 @@ def stock_seconds(model: Any, reader: Reader, new_tokens: int) -> tuple[float, f
 
 
 def kvfold_seconds(reader: Reader, new_tokens: int) -> tuple[float, float]:
-    began = time.perf_counter()
-    cache = reader.read(kvfold.Cache(reader.model), progress=False)
-    read = time.perf_counter()
-    outcomes = answer_questions(reader, cache, QUESTIONS, new_tokens)
-    assert all(outcome["new_tokens"] == new_tokens for outcome in outcomes)
-    return read - began, time.perf_counter() - read
+    with kvfold.Engine(reader.model) as engine:
+        began = time.perf_counter()
+        engine.generate(kvfold.Request([*reader.prefix, 0], 0, boundaries=[len(reader.prefix)], share_all=False))
+        read = time.perf_counter()
+        outcomes = answer_questions(engine, reader, QUESTIONS, new_tokens)
+        assert all(outcome["new_tokens"] == new_tokens for outcome in outcomes)
+        return read - began, time.perf_counter() - read
 
 
 def main() -> None:

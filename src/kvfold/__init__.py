@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from kvfold.hf.stats import CacheStats
     from kvfold.hf.weights import quantize_weights
     from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
+    from kvfold.serving.engine import Engine
+    from kvfold.serving.requests import Request, Sampling
     from kvfold.storage.checkpoints.scales import read_fp8_scales
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
@@ -26,6 +28,7 @@ _HOMES = {
     "Cache": "hf.cache",
     "CacheStats": "hf.stats",
     "CompressedKVCache": "cache.latent",
+    "Engine": "serving.engine",
     "H2O": "policies",
     "HeldTokens": "policies",
     "KVzip": "policies",
@@ -35,6 +38,8 @@ _HOMES = {
     "Policy": "policies",
     "PrefixStore": "hf.prefix_store",
     "PyramidKV": "policies",
+    "Request": "serving.requests",
+    "Sampling": "serving.requests",
     "SnapKV": "policies",
     "StreamingLLM": "policies",
     "ThinK": "policies",
@@ -56,6 +61,7 @@ __all__ = [
     "CacheFileError",
     "CacheStats",
     "CompressedKVCache",
+    "Engine",
     "HeldTokens",
     "InvalidInput",
     "KVFoldError",
@@ -67,6 +73,8 @@ __all__ = [
     "Policy",
     "PrefixStore",
     "PyramidKV",
+    "Request",
+    "Sampling",
     "SnapKV",
     "StreamingLLM",
     "ThinK",

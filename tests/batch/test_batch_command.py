@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import save_chat_model
 
-from kvfold.batch import questions, worker
+from kvfold.batch import worker
 from kvfold.batch.jobs import digest, read_jobs
 from kvfold.batch.results import open_results
+from kvfold.hf.runner import Runner
 
 HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
 QUESTIONS = ["When?", "How often do the boats leave?", "Why?", "Who?"]
@@ -53,27 +54,39 @@ def batch(cli, chat_model, tmp_path):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """The number of rows in each call of generate()."""
-    sizes, generate = [], questions.generate_together
-    monkeypatch.setattr(questions, "generate_together", lambda *args: sizes.append(len(args[1])) or generate(*args))
+    """The number of rows that each batch answered."""
+    sizes, answer = [], worker.answer_questions
+
+    def counted(*args):
+        outcomes = answer(*args)
+        sizes.append(sum("answer" in outcome for outcome in outcomes))
+        return outcomes
+
+    monkeypatch.setattr(worker, "answer_questions", counted)
     return sizes
 
 
+@pytest.fixture
+def fed(monkeypatch):
+    """The number of tokens in each step."""
+    counts, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args: counts.append(sum(len(x.ids) // 4 for x in args[1])) or run(*args))
+    return counts
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "qwen3_5_text"])
-def test_each_row_gets_the_answer_that_the_stock_model_gives_it_alone(batch, batches, tmp_path, family, monkeypatch):
+def test_each_row_gets_the_answer_that_the_stock_model_gives_it_alone(batch, batches, tmp_path, family, fed):
     folder = save_chat_model(tmp_path / "model", family)
-    # Answers that end at different steps, and a penalty that would notice padding.
+    # Answers that end at different steps, and a penalty from the checkpoint.
     hf.GenerationConfig(eos_token_id=list(range(0, 257, 7)), pad_token_id=1, repetition_penalty=1.5).save_pretrained(
         folder
     )
-    reads, read = [], worker.Worker._read
-    monkeypatch.setattr(worker.Worker, "_read", lambda self, text: reads.append(text) or read(self, text))
     code, results, _ = batch(ROWS, "--model", folder)
     assert code == 0
     assert [(result["answer"], result["new_tokens"]) for result in results] == list(stock_answers(folder, ROWS))
     assert family != "llama" or len({result["new_tokens"] for result in results}) > 1
     assert [result["row"] for result in results] == list(range(1, 9))
-    assert reads == [HARBOUR.strip(), MILL]
+    assert sum(fed) < 4 * len(HARBOUR)  # it was read once, and not for each of its questions
     assert batches == [4, 4]
 
 
@@ -101,7 +114,7 @@ def test_bad_rows_are_recorded_and_tried_again(batch, batches, tmp_path):
     assert json.loads(printed.splitlines()[0]) == {"rows": 8, "answered": 1, "failed": 7, "resumed": 0}
     (tmp_path / "later.txt").write_text(MILL)
     _, again, _ = batch([*rows.values(), ROWS[1]])
-    assert (len(again), again[4]["id"], again[7], batches) == (8, "x7", results[7], [1, 1])
+    assert (len(again), again[4]["id"], again[7], sum(batches)) == (8, "x7", results[7], 2)
     assert "answer" in again[4]
 
 
@@ -138,10 +151,11 @@ def test_rows_can_be_added_but_answers_to_another_job_are_never_mixed_in(batch, 
     assert ((tmp_path / "out.jsonl").read_bytes(), batches) == (before, [1, 1])
 
 
-def test_a_second_job_takes_its_documents_from_the_store(batch, tmp_path, monkeypatch):
+def test_a_second_job_takes_its_documents_from_the_store(batch, tmp_path, fed):
     first = batch(ROWS[:1])[1]
-    monkeypatch.setattr("kvfold.hf.prefix_store.prefill", None)
+    fed.clear()
     assert batch(ROWS[:1], output=tmp_path / "again.jsonl")[1] == first
+    assert sum(fed) < len(HARBOUR) / 2
 
 
 def test_other_files_are_never_overwritten(batch, tmp_path):

@@ -206,3 +206,17 @@ def test_images_that_are_refused(processor, monkeypatch):
             encode_image_chat(processor, messages, context=500)
     with pytest.raises(kvfold.UnsupportedModel, match="does not read images"):
         encode_image_chat(processor.tokenizer, chat(small))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_engine_reads_images_beside_text_and_reuses_them(kind, tmp_path):
+    (stock, model), prompts = pair(kind), [illustrated(kind, seeds) for seeds in ([0, 1], [0, 2])]
+    prompts.append((prompt(5) % 90 + 1, {}))
+    expected = [generate(stock, ids, new=3, **inputs)[0][0, -3:].tolist() for ids, inputs in prompts]
+    requests = [kvfold.Request(ids[0], 3, model_inputs=inputs) for ids, inputs in prompts]
+    with kvfold.Engine(model, setting="exact", store=tmp_path, chunk_size=72) as engine:
+        results = [job.result() for job in list(map(engine.submit, requests))]
+        engine.forget()
+        results.append(engine.generate(requests[1]))
+    assert [x.choices[0].token_ids for x in results] == [*expected, expected[1]]
+    assert (results[1].usage.reused_tokens >= 128, results[3].usage.reused_tokens) == (True, 168)

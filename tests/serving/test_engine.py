@@ -52,7 +52,7 @@ def answer(job):
 def submit_together(engine, requests):
     """The engine sees all of them before its next step."""
     has_begun, gate = threading.Event(), threading.Event()
-    engine.submit(Request([1], 0, keep_answer=False), lambda event: (has_begun.set(), gate.wait()))
+    engine.submit(Request([1], 0, share_all=False), lambda event: (has_begun.set(), gate.wait()))
     has_begun.wait()
     try:
         return [engine.submit(request) for request in requests]

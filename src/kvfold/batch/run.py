@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cache
 from typing import Any
 
@@ -32,8 +32,9 @@ def run_jobs(
     results.add((job, {"error": job.problem}) for job in jobs if job.problem)
     if not (plan := plan_tasks((job for job in jobs if job.key not in results.outcomes), batch_size)):
         return
-    batches = _run_here(recipe, plan) if ray is None else run_on_ray(ray, workers, recipe, plan)
-    with progress_bar(True) as bar, closing(batches):
+    workers_here = ExitStack()
+    batches = _run_here(recipe, plan, workers_here) if ray is None else run_on_ray(ray, workers, recipe, plan)
+    with workers_here, progress_bar(True) as bar, closing(batches):
         shown, last_line = bar.add_task("Answering", total=len(jobs), completed=len(results.outcomes)), float("-inf")
         for finished in batches:
             results.add(finished)
@@ -43,11 +44,11 @@ def run_jobs(
                 last_line = time.monotonic()
 
 
-def _run_here(recipe: Recipe, plan: list[list[Task]]) -> Generator[Finished, None, None]:
+def _run_here(recipe: Recipe, plan: list[list[Task]], cleanup: ExitStack) -> Generator[Finished, None, None]:
     """The weights load with the first document that fits the context."""
     quieten_transformers()
     context, tokenizer = load_context_length(recipe.model), cache(lambda: load_tokenizer(recipe.model))
-    worker = cache(lambda: Worker(recipe))
+    worker = cache(lambda: cleanup.enter_context(closing(Worker(recipe))))
     for tasks in plan:
         try:
             text = tasks[0].document.read()

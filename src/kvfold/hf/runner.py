@@ -1,15 +1,18 @@
 """A model as the engine needs it: bare sequences go in and out, with no `Cache` and no padding."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kvfold.cache.sequence import Sequence
 from kvfold.errors import UnsupportedModel
 from kvfold.hf.attach import attach
 from kvfold.hf.cache import Cache
+from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import invocations, outer_model, text_config
-from kvfold.hf.steps import probe, replayed, run_feeds
+from kvfold.hf.steps import attachment_of, probe, replayed, run_feeds
 from kvfold.runtime.compression import apply_changes, plan_changes
 from kvfold.runtime.feed import Feed
 from kvfold.setting import Setting
@@ -35,6 +38,12 @@ class Runner:
             for x in self.settings.empty_histories(probe(self.model))
             if not (x.spec.window or self.settings.has_budget)
         )
+
+    def media(self, prompt: Any, model_inputs: Mapping[str, Any] | None) -> MediaPrompt | None:
+        """Checks a prompt's images against its placeholders. Plain text gives None."""
+        if not (model_inputs or attachment_of(self.model).placeholders):
+            return None
+        return MediaPrompt.checked(self.model, torch.as_tensor(prompt)[None], model_inputs)
 
     def run(self, feeds: list[Feed], logits_at: list[int]) -> tuple[Tensor, list[Sequence]]:
         return run_feeds(self.model, feeds, logits_at)

@@ -47,8 +47,6 @@ def checked(request: Request, vocabulary: int, context: int | None, has_tokenize
         raise InvalidInput("Stop strings, schemas and grammars need text. Give the engine a tokenizer.")
     if not isinstance(request.cache_salt, str | None):
         raise InvalidInput("cache_salt must be a string.")
-    if request.model_inputs:
-        raise InvalidInput("The engine reads only text. Use generate() for images.")
     logprobs = 0 if request.echo and request.logprobs is None else request.logprobs
     return replace(
         request,

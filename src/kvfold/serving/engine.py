@@ -66,7 +66,9 @@ class Engine:
         if len(request.prompt) * runner.token_bytes > scheduler.memory.limit:
             raise too_large(scheduler.memory.limit)
         grammar = self._grammars.compile(request)
-        work = Work(Job(request, on_event, scheduler.wake), encode_ids(request.prompt), unfinished=request.n)
+        media = runner.media(request.prompt, request.model_inputs)
+        ids = encode_ids(request.prompt if media is None else media.ids[0])
+        work = Work(Job(request, on_event, scheduler.wake), ids, media, unfinished=request.n)
         work.scores = [Logprob(int(request.prompt[0]), None)] if request.echo else None
         ends = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else runner.end_tokens)
         rows = []

@@ -81,7 +81,7 @@ class Memory:
         if sequence.recurrent:
             row.sequence = sequence = sequence._replace(recurrent=sequence.recurrent.alone())
         self.idle.add(row.key, sequence, is_boundary)
-        if self.disk is not None and saves and (is_boundary or row.request.keep_answer):
+        if self.disk is not None and saves:
             self.disk.save(row.key, sequence)
 
     def place(self, row: Row) -> bool:

@@ -96,7 +96,7 @@ class Request:
     # Lengths of the prompt that other prompts are expected to share, such as a document's end. State is kept there for
     # models that cannot go back. With a policy that evicts, the prompt is compressed up to the last of them.
     boundaries: Sequence[int] = ()
-    keep_answer: bool = True  # False keeps only the prefixes up to the boundaries for later requests
+    share_all: bool = True  # False neither reuses nor keeps anything past the last boundary
     model_inputs: Mapping[str, Any] | None = None  # `pixel_values` and the like, as the processor gave them
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
 from kvfold.cache.settings import Settings
 from kvfold.cache.sharing import needs_state, shortest_usable
+from kvfold.hf.media import MediaPrompt
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
 from kvfold.serving.job import Job
 from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
@@ -26,6 +27,7 @@ class Work:
 
     job: Job
     ids: bytes  # of the prompt, as in `Sequence.ids`
+    media: MediaPrompt | None
     unborn: list["Row"] = field(default_factory=list)  # the other choices, until the first has read the prompt
     unfinished: int = 0
     usage: Usage | None = None  # None until it has started
@@ -87,6 +89,8 @@ class Row:
     def reusable(self) -> NDArray[np.int32]:
         """The tokens that it may take from another. It needs the logits of the rest."""
         most = self.total - 1 if self.work.scores is None else len(self.work.scores) - 1
+        if not self.request.share_all:
+            most = min(most, max(self.request.boundaries, default=0))
         return self.tokens[: min(most, self.document) if self._settings.compressed else most]
 
     @property
@@ -100,16 +104,20 @@ class Row:
     def begin(self, found: Sequence | None, known: int) -> None:
         """`known` is where its tokens leave all that was read before."""
         settings = self._settings
-        self.sequence = found or Sequence(settings)
+        self.sequence = (self.work.media.placed(found) if self.work.media else found) if found else Sequence(settings)
         self._begun = reused = self.length
         if settings.compressed:
             if reused and self.document - reused < DOCUMENT_TOKENS:  # as in the store, so little is a question
                 self.document, self.stops, self.boundaries = reused, set(), set()
-        elif needs_state(settings) and (self.request.keep_answer or self.work.unborn):
-            last = len(self.request.prompt) - 1
+        elif needs_state(settings):
+            last = len(self.request.prompt) - 1 if self.request.share_all else max(self.boundaries, default=0)
             self.stops |= {*checkpoints(settings, reused, known, last), last}
 
     def next_feed(self, chunk_size: int) -> Feed:
+        feed = self._next_tokens(chunk_size)
+        return feed if self.work.media is None else self.work.media.complete(feed)
+
+    def _next_tokens(self, chunk_size: int) -> Feed:
         assert self.sequence is not None
         start = self.sequence.length
         if start >= self.prompted:

@@ -214,7 +214,8 @@ class Scheduler:
             return
         if len(self.running) > 1:
             self.counts.preemptions += row.length > 0
-            memory.keep(row, saves=False)  # it resumes from there, unless the others need those pages too
+            if row.request.share_all:
+                memory.keep(row, saves=False)  # it resumes from there, unless the others need those pages too
             self._send_back(row)
         elif row.sequence and (state := row.sequence.recurrent) and (state.regular or state.turn):
             row.sequence = row.sequence._replace(recurrent=state._replace(regular=(), turn=()))
@@ -229,7 +230,7 @@ class Scheduler:
         self._is_full = True
 
     def _leave(self, row: Row, keeps: bool = True) -> None:
-        if keeps and row.request.keep_answer:
+        if keeps and row.request.share_all:
             self.memory.keep(row)
         self.running.remove(row)
         row.reset()
