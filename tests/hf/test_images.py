@@ -136,6 +136,17 @@ def test_feeds_with_and_without_images_share_steps(kind):
                 assert_close(logits[row], expected[row][1][stop - 89, 0], 3e-4)
 
 
+def test_a_model_with_a_setting_never_shows_one_prompt_anothers_image():
+    stock = pair("qwen3_5")[0]
+    model = kvfold.attach(copy.deepcopy(stock), "exact")
+    for seeds, new_images in [([1, 2], 2), ([1, 3], 1), ([1, 2], 0)]:
+        (ids, images), (runs, hook) = illustrated("qwen3_5", seeds), encoded(model)
+        with hook:
+            assert_same(generate(model, ids, new=2, **images), generate(stock, ids, new=2, **images), 3e-4)
+        assert len(runs) == new_images
+    assert_same(generate(model, ids, new=2), generate(stock, ids, new=2), 3e-4)
+
+
 def test_images_that_are_missing_or_do_not_match(tmp_path):
     model, (ids, images) = pair("qwen3_5")[1], illustrated("qwen3_5", [1])
     held = kvfold.Cache(model)

@@ -1,28 +1,65 @@
 """Connects one model to kvfold, and disconnects it. All that kvfold puts on a model goes on here."""
 
-from typing import TypeVar
+import os
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from kvfold.errors import BackendUnavailable, UnsupportedModel
+from kvfold.errors import BackendUnavailable, InvalidInput, UnsupportedModel
 from kvfold.hf import generate, internals, latent, recurrent
+from kvfold.hf.automatic import AutomaticCache
+from kvfold.hf.cache import setting_options
 from kvfold.hf.forward import forward
 from kvfold.hf.model import architecture, is_latent, outer_model, pretrained_modules, text_config
 from kvfold.hf.native import decoder_layers
 from kvfold.hf.overrides import LinearOverride, ModelOverride, NativeOverride, override, restore
-from kvfold.hf.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, convert, probe
+from kvfold.hf.prefix_store import PrefixStore
+from kvfold.hf.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, attachment_of, convert, probe
 from kvfold.hf.structure import recognisable
 from kvfold.hf.tokens import placeholder_ids
+from kvfold.setting import Setting
+from kvfold.sizes import parse_size
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def attach(model: Model) -> Model:
+def attach(
+    model: Model,
+    setting: str | Setting | None = None,
+    store: str | os.PathLike[str] | PrefixStore | None = None,
+    *,
+    tokenizer: Any = None,
+    max_bytes: int | str | None = None,
+    **cache_options: Any,
+) -> Model:
     """Lets this model, and no other of its class, run with a `kvfold.Cache`. Stock caches keep working.
+
+    With a `setting` such as "int4", every generate() that is given no cache gets `Cache.from_setting(model, setting,
+    tokenizer, **cache_options)`, and reuses the prefixes that earlier calls have read. Up to `max_bytes` of them (1GB
+    unless given) stay in memory, and all of them in the `store`, if there is one. A store alone means "int8".
 
     It tries two tokens, and raises `UnsupportedModel` if the model does not follow the attention interface.
     """
+    automatic, outer = None, outer_model(model)
+    if setting is not None or store is not None:
+        automatic = AutomaticCache(
+            setting_options("int8" if setting is None else setting, tokenizer, cache_options),
+            store if store is None or isinstance(store, PrefixStore) else PrefixStore(store),
+            parse_size("1GB" if max_bytes is None else max_bytes, "max_bytes"),
+        )
+        automatic.memory_for(outer)  # so that a wrong option fails now, and changes nothing
+        if not outer.can_generate():
+            raise UnsupportedModel(f"{type(outer).__name__} has no generate() to use a setting. Load a causal model.")
+    elif cache_options or tokenizer is not None or max_bytes is not None:
+        raise InvalidInput('These options of attach need a setting. Add one, such as setting="int8".')
+    _install(model)
+    if automatic is not None:
+        attachment_of(outer).automatic = automatic
+    return model
+
+
+def _install(model: nn.Module) -> None:
     architecture(model)
     modules, config = pretrained_modules(model), text_config(model)
     internals.check_internals(outer := modules[0], config)
@@ -32,7 +69,7 @@ def attach(model: Model) -> Model:
         )
     current = internals.attention_name(config)
     if current in IMPLEMENTATIONS and ATTACHMENT in vars(outer):
-        return model
+        return
 
     # A model that shares its config with an attached one has our name already.
     original = current.removeprefix("kvfold_") if current else current
@@ -58,7 +95,6 @@ def attach(model: Model) -> Model:
     except BaseException:
         detach(model)
         raise
-    return model
 
 
 def detach(model: Model) -> Model:
@@ -67,6 +103,7 @@ def detach(model: Model) -> Model:
     if (attachment := vars(outer).get(ATTACHMENT)) is not None:
         if internals.attention_name(attachment.config) in IMPLEMENTATIONS:
             internals.set_attention_name(attachment.config, attachment.original_attention)
+        attachment.automatic = None
         recurrent.uninstall(outer)
         for module in reversed(list(outer.modules())):
             restore(module)

@@ -20,7 +20,7 @@ from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import invocations, refuse_prefix_tuning
 from kvfold.hf.overrides import Method
 from kvfold.hf.padding import crop_rows, mask_of, resume_column, select_rows
-from kvfold.hf.steps import attachment_of, first_values
+from kvfold.hf.steps import ATTACHMENT, attachment_of, first_values
 from kvfold.hf.tokens import first_invocation, media_of, token_ids
 from kvfold.storage.cache_file import Rows
 
@@ -29,7 +29,8 @@ _SAME_VALUE = 0.45  # relative error: int4 stays far below it, and another token
 
 def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if (cache := find_cache(args, kwargs)) is None:
-        return stock(*args, **kwargs)
+        automatic = getattr(vars(model).get(ATTACHMENT), "automatic", None)
+        return stock(*args, **kwargs) if automatic is None else automatic.generate(model, stock, args, kwargs)
     cache._check_model(model)
     refuse_prefix_tuning(getattr(model.prepare_inputs_for_generation, "__self__", None))
     # A checkpoint may be saved with use_cache=False, under which every step would read the whole prompt.
@@ -93,7 +94,7 @@ def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> N
         ids = media.ids
     elif media_of(options):  # they replace some of the embeddings
         ids[:] = UNKNOWN
-    real = _inferred_mask(model, ids, options) if mask is None else mask.bool().cpu().numpy()
+    real = inferred_mask(model, ids, options) if mask is None else mask.bool().cpu().numpy()
     if len(ids) != len(rows.sequences):
         rows = select_rows(rows, [row * len(rows.sequences) // len(ids) for row in range(len(ids))])
     if given is prompt and ids.shape[1] >= rows.columns:
@@ -145,7 +146,7 @@ def _drops_images(rows: Rows, columns: int, is_placeholder: Mask) -> bool:
     return bool((is_placeholder[:, columns:width] & (_cached_rows(rows)[:, columns:width] < 0)).any())
 
 
-def _inferred_mask(model: Any, ids: NDArray[np.int32], options: Mapping[str, Any]) -> Mask:
+def inferred_mask(model: Any, ids: NDArray[np.int32], options: Mapping[str, Any]) -> Mask:
     """generate() takes the pad token for padding, unless it also ends a text."""
     configs = options.get("generation_config"), model.generation_config
     pad, end = (

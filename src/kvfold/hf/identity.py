@@ -133,6 +133,8 @@ def _arithmetic(model: nn.Module, tensors: list[Tensor]) -> list[Any]:
     """Whatever is not stock in how the weights are used. It is empty for an ordinary model."""
     found = [[index, _described(x)] for index, x in enumerate(tensors) if type(x) not in (Tensor, nn.Parameter)]
     for name, module in model.named_modules():
+        if any("adapter_names" in getattr(hook, "keywords", ()) for hook in module._forward_pre_hooks.values()):
+            raise UnsupportedModel("With adapter_names, each row has another model. Use set_adapter instead.")
         if not (isinstance(module, PreTrainedModel) or _is_known(type(module))):
             found.append([name, _described(type(module)), _described(_public(vars(module)))])
         # A hook on the embeddings, on a whole layer or on the head usually only watches.

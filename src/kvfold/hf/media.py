@@ -120,6 +120,11 @@ class MediaPrompt:
     def stop(self) -> int:
         return self.start + int(self.ids.shape[1])
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Some processors mark the kind of every token, even where there is no image."""
+        return not (self._pieces or any(self._inputs[name].any() for name in self._inputs.keys() & _PER_TOKEN))
+
     def complete(self, feed: Feed) -> Feed:
         """The feed, ready for `run_feeds`. Its sequence and ids begin as the first row does, and may go on past it."""
         start = feed.sequence.length

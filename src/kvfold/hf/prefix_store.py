@@ -13,17 +13,26 @@ from torch import Tensor, nn
 
 from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.cache.settings import Settings
-from kvfold.cache.sharing import shareable_prefix, shortest_usable
+from kvfold.cache.sharing import Tokens, shareable_prefix, shortest_usable
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.cache import Cache, setting_options
 from kvfold.hf.identity import store_keys
 from kvfold.hf.media import MediaPrompt
-from kvfold.hf.model import check_context, checked_ids, input_device, invocations, layer_devices, outer_model
+from kvfold.hf.model import (
+    check_context,
+    checked_ids,
+    input_device,
+    invocations,
+    last_logits_only,
+    layer_devices,
+    outer_model,
+)
 from kvfold.hf.prefill import mask_among, read_prompt
 from kvfold.hf.steps import attachment_of
 from kvfold.hf.tokens import first_invocation
 from kvfold.runtime.feed import DOCUMENT_TOKENS
+from kvfold.runtime.prefixes import LivePrefixes
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
 from kvfold.storage.cache_file import Rows
@@ -31,7 +40,7 @@ from kvfold.storage.policies import is_built_in
 from kvfold.storage.prefixes.entries import checkpoints, load_prefix, store_prefix
 from kvfold.storage.prefixes.inventory import SizeLimit
 from kvfold.storage.prefixes.locations import open_location
-from kvfold.storage.prefixes.tree import Branch, Tokens, shared_tokens
+from kvfold.storage.prefixes.tree import Branch
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +74,9 @@ class PrefixStore:
     def __repr__(self) -> str:
         return f"kvfold.PrefixStore({str(self)!r}, max_bytes={self._max_bytes})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_live": set()}
+
     @torch.no_grad()
     def prefill(
         self,
@@ -95,57 +107,34 @@ class PrefixStore:
         ids = ids[:, :-1].to(input_device(outer))
         check_context(attachment_of(outer).config, length := ids.shape[1])
         tokens = (ids[0].cpu().numpy() if media is None else media.ids[0, :-1]).astype("<i8")
-        if not length or not (keys := _keys(outer, cache._settings, tokens)):
+        try:
+            keys = prompt_keys(outer, cache._settings, tokens[None], length) if length else []
+        except UnsupportedModel as error:
+            warnings.warn(f"The store is not used. {error}", stacklevel=3)
+            keys = []
+        if not keys:
             return read_prompt(model, ids, cache, media, progress=progress)
 
-        live_key, shortest = (keys[0], cache._backend, outer.device), shortest_usable(cache._settings, length)
         # Shared pages would count against the limits of both caches.
-        is_shared = cache._settings.pools.budget.limit is None
-        if found := self._find_live(live_key, tokens, shortest) if is_shared else None:
+        is_shared, key = cache._settings.pools.budget.limit is None, (keys[0], cache._backend, outer.device)
+        found = self._find_live(key, tokens, shortest_usable(cache._settings, length)) if is_shared else None
+        if found:
             cache._settings = found.settings
-        settings, is_reachable = cache._settings, False
-        branches = [Branch(self._location, key, tokens) for key in keys]
-        with self._or_warn("read"):
-            for branch in branches:
-                if found:  # sharing pages is worth computing a few tokens
-                    shortest = found.length + (1 if settings.compressed else PAGE_TOKENS)
-                found = load_prefix(branch, tokens, settings, layer_devices(model), shortest) or found
-            is_reachable = True
-        branch, reused = branches[0], found.length if found else 0
-        found = media.placed(found) if media and found else found
-        cache._rows = Rows([found], reused, reused=reused) if found else cache._rows
-        cache._check_limit(cache._rows)
-        del found
-
-        # After a KVzip document, a question is read as generate() would read it, and is not stored.
-        if is_question := bool(settings.compressed and reused and length - reused < DOCUMENT_TOKENS):
-            branch.shorten(reused)
-        stops = checkpoints(settings, reused, branch.length, length) if is_shared else []
-        earlier = [] if is_question else _compute(model, ids, cache, media, stops, progress)
-        if is_reachable:
-            self._store(branch, str(outer.name_or_path), cache._rows.sequences[0], earlier)
+        kept = read_rest(model, cache, ids, media, tokens, keys, self, found, progress=progress)[-1]
         if is_shared:
-            vars(cache)["_live_prefix"] = live = _Live(live_key, cache._rows.sequences[0])
+            vars(cache)["_live_prefix"] = live = _Live(key, kept)
             self._live.add(weakref.ref(live, self._live.discard))
-        if is_question and reused < length:
-            cache._media = media
-            model(input_ids=ids[:, reused:], cache=cache, use_cache=True)
-            cache._media = None
         return cache
 
     def _find_live(self, key: object, tokens: Tokens, shortest: int) -> Sequence | None:
         candidates = [live.sequence for reference in self._live.copy() if (live := reference()) and live.key == key]
-        found = None
-        for shared, whole in sorted(((shared_tokens(x.token_ids, tokens), x) for x in candidates), key=lambda x: -x[0]):
-            if shared >= shortest and (prefix := shareable_prefix(whole, shared)) and prefix.length >= shortest:
-                found, shortest = prefix, prefix.length + 1
-        return found
+        return LivePrefixes().find(None, tokens, shortest, also=candidates)
 
     def _store(self, branch: Branch, model_name: str, sequence: Sequence, earlier: list[Sequence]) -> None:
         limit = self._max_bytes
         if limit is not None and (size := total_bytes([sequence])) > limit:
             message = f"The cache takes {size:,} bytes, and the store's limit is {limit:,}, so it is not stored."
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)
             return
         with self._or_warn("written"):
             if store_prefix(branch, model_name, sequence, earlier) and limit is not None:
@@ -160,21 +149,64 @@ class PrefixStore:
             warnings.warn(f"The store {self._location} cannot be {verb} ({cause}). Going on without it.", stacklevel=1)
 
 
-def _keys(model: Any, settings: Settings, tokens: Tokens) -> list[str]:
-    """What the prompt may be stored under. With none, it is not shared."""
+def prompt_keys(model: Any, settings: Settings, rows: Tokens, length: int) -> list[str]:
+    """What the first `length` tokens of these prompts may be shared under. Raises if they may not."""
     if settings.evict and not is_built_in(settings.evict):
         problem = f"It cannot tell when the code of {type(settings.evict).__name__} changes. Use cache.save() instead."
-    elif (base := settings.model.rope_base) is not None and len(tokens) >= base:
+    elif (base := settings.model.rope_base) is not None and length >= base:
         problem = f"From {base:,} tokens on, dynamic RoPE makes every key depend on the prompt's length."
-    elif any(first_invocation(tokens, invocation) < len(tokens) for invocation in invocations(model)):
+    elif any(first_invocation(row, invocation) < len(row) for invocation in invocations(model) for row in rows):
         problem = "An activated LoRA makes a token's keys depend on the invocations after it."
     else:
-        try:
-            return store_keys(model, settings, len(tokens))
-        except UnsupportedModel as error:
-            problem = str(error)
-    warnings.warn(f"The store is not used. {problem}", stacklevel=4)
-    return []
+        return store_keys(model, settings, length)
+    raise UnsupportedModel(problem)
+
+
+def read_rest(
+    model: nn.Module,
+    cache: Cache,
+    ids: Tensor,
+    media: MediaPrompt | None,
+    tokens: Tokens,
+    keys: list[str],
+    store: PrefixStore | None,
+    found: Sequence | None,
+    shared: int = 0,
+    progress: bool = False,
+) -> list[Sequence]:
+    """Fills an empty cache with one prompt, going on from what was `found` in memory or from a longer stored prefix.
+
+    The prompt parts from those in memory after `shared` tokens. Returns the prefixes worth keeping, longest last.
+    """
+    settings, length, branch, is_reachable = cache._settings, len(tokens), None, False
+    if store is not None:
+        branches, shortest = [Branch(store._location, key, tokens) for key in keys], shortest_usable(settings, length)
+        with store._or_warn("read"):
+            for branch in branches:
+                if found:  # sharing pages is worth computing a few tokens
+                    shortest = found.length + (1 if settings.compressed else PAGE_TOKENS)
+                found = load_prefix(branch, tokens, settings, layer_devices(model), shortest) or found
+            is_reachable = True
+        branch, shared = branches[0], max(shared, branches[0].length)
+    reused = found.length if found else 0
+    if found:
+        cache._rows = Rows([media.placed(found) if media else found], reused, reused=reused)
+    cache._check_limit(cache._rows)
+    del found
+
+    # After a KVzip document, a question is read as generate() would read it, and is not kept.
+    is_question = bool(settings.compressed and reused and length - reused < DOCUMENT_TOKENS)
+    stops = checkpoints(settings, reused, shared, length) if settings.pools.budget.limit is None else []
+    earlier = [] if is_question else _compute(model, ids, cache, media, stops, progress)
+    whole = cache._rows.sequences[0]
+    if store is not None and branch is not None and is_reachable:
+        branch.shorten(whole.length)
+        store._store(branch, str(outer_model(model).name_or_path), whole, earlier)
+    if is_question and reused < length:
+        cache._media = media
+        model(input_ids=ids[:, reused:], cache=cache, use_cache=True, **last_logits_only(outer_model(model)))
+        cache._media = None
+    return [*(prefix for prefix in earlier if prefix.length in stops), whole]
 
 
 def _compute(

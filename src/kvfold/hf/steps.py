@@ -44,6 +44,7 @@ class Attachment:
     geometries: dict[int, Geometry] = field(default_factory=dict)
     probed_as: object = None  # what those depend on
     native: NativeModel = field(default_factory=NativeModel)
+    automatic: Any = None  # an `AutomaticCache`, if there is a setting
 
 
 def attachment_of(model: nn.Module) -> Attachment:
