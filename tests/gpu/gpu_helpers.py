@@ -13,7 +13,7 @@ from kvfold.backends.base import Backend, Job, Span, Write
 from kvfold.errors import BackendUnavailable
 from kvfold.formats import CODECS, Layout
 from kvfold.formats.codecs import decode
-from kvfold.formats.packing import unpack
+from kvfold.formats.packing import biases_of, unpack
 
 BACKENDS = ["torch", "cpu", "triton", "webgpu"]
 
@@ -69,7 +69,7 @@ class Pages:
         layout = self.memory.layout
         used = torch.zeros(layout.page_bytes, dtype=torch.bool)
         for plane in (layout.keys, layout.values):
-            for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale)):
+            for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale, layout.biases)):
                 used[part] = True
         return self.memory.read(self.table.ravel()).cpu() * used
 
@@ -92,7 +92,10 @@ def random_span(target, layout, heads, lengths, starts=None, channels=None):
     )
     source, pages = (Pages(one, layout, len(lengths), max(lengths)) for one in (target_for("torch"), target))
     source.append(keys, values, np.zeros(len(lengths), np.int64), counts(*lengths))
-    pages.fill(source.bytes())
+    content = source.bytes()
+    if layout.biases is not None:
+        biases_of(layout, content).uniform_(-3, 3)
+    pages.fill(content)
     pages.stored = source.stored
     return pages.span(starts, channels)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gpu_helpers import Pages, counts, error_of, job_for, layout_of, random_span, tolerance
+from gpu_helpers import Pages, counts, error_of, job_for, layout_of, random_span, target_for, tolerance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -105,3 +105,26 @@ def test_a_nan_shows_in_its_own_stream_only(target, codec, side):
     target.backend.attend([job], Softmax(2, False, 0.25))
     assert job.output[0, 0].isnan().all()
     assert job.output[0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("codec", "latent", "softcap", "window"),
+    [("int2", False, 0.0, 0), ("int8", True, 4.0, 30)],
+    ids=["plain", "options"],
+)
+def test_biases_and_the_weights_that_eviction_scores_by(codec, latent, softcap, window):
+    queries, (keys, values) = torch.randn(2, 2, 3, 16 + 16 * latent), torch.randn(2, 2, 1, 3, 16)
+    sinks, results = torch.randn(2) if latent else None, []
+    for target in map(target_for, ("triton", "torch")):
+        torch.manual_seed(1)
+        spans = [
+            random_span(target, layout_of("scaled_float16", 16, page_tokens=16).with_biases(), 1, [4, 0]),
+            random_span(target, layout_of(codec, 16).with_biases(), 1, [70, 9], counts(3, 0)),
+        ]
+        job = job_for(target, queries, 16, spans, counts(3, 2), keys, values, counts(3, 2))
+        softmax = Softmax(1, latent, 0.3, softcap, window, None if sinks is None else sinks.to(target.device))
+        target.backend.attend([job], softmax)
+        weights = torch.zeros(2, 1, 1, 74, device=target.device)
+        target.backend.weigh(job._replace(output=weights), softmax, latent)
+        results.append((job.output[:, :, :2].cpu(), weights.cpu()))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfold.formats import CODECS
+from kvfold.formats.packing import biases_of
 
 SCALED = [name for name, codec in CODECS.items() if not codec.is_exact]
 
@@ -84,6 +85,14 @@ def test_fixed_scales_and_their_clipped_values(target, keys, values):
     layout = layout_of(keys, 64, values)
     scales = np.array([[0.003, 0.7], [3e-5, 11.0]], np.float32)
     assert assert_same_bytes(target, layout, [tokens_for(layout, n, 2) for n in (20, 1)], fp8_scales=scales) > 0
+
+
+def test_an_append_writes_no_bias(target):
+    layout = layout_of("fp8_e5m2", 16).with_biases()
+    pages = Pages(target, layout, 1, 64)
+    pages.stored = counts(3)
+    pages.append(*tokens_for(layout, 2))
+    assert (biases_of(layout, pages.bytes())[0] == 0).nonzero().flatten().tolist() == [3, 4]
 
 
 def test_pages_are_read_written_and_copied_across_slabs(target):

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,35 +24,21 @@ def target():
     return target_for("triton")
 
 
-@pytest.fixture(scope="module")
-def compilations():
-    """Each in a process of its own, because one that interprets cannot compile."""
-    target_for("triton")
+def test_every_kernel_compiles(target):
+    """In a process of its own, because one that interprets cannot compile."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-    def compile_for(capability):
-        command = sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
-
-
-@pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
-def test_every_kernel_compiles(compilations, capability):
-    result = compilations[capability]
+    cases = "90:decoding", "80:integers", "90:floats"
+    command = sys.executable, Path(__file__).with_name("compile_kernels.py"), *cases
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     reports = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {report["kernel"] for report in reports} == {
-        "append_kernel",
-        "attend_kernel",
-        "merge_kernel",
-        "delta_kernel",
-    }
+    for capability in SHARED_BYTES:
+        compiled = {report["kernel"] for report in reports if report["capability"] == capability}
+        assert compiled == {"append_kernel", "attend_kernel", "merge_kernel", "delta_kernel"}
+    assert reports[0]["shared_stores"] <= 6  # more would mean that unpacked codes go through shared memory
     for report in reports:
         instructions = " ".join(report["instructions"])
-        assert report["cubin"] > 0
-        assert report["shared"] <= SHARED_BYTES[capability]
+        assert report["shared"] <= SHARED_BYTES[report["capability"]]
         if report["kernel"] == "attend_kernel":
             assert "mma" in instructions
         if report["kernel"] == "append_kernel":
@@ -90,14 +75,19 @@ def test_auto_warns_once_without_triton_and_the_name_never_falls_back(monkeypatc
 
 
 def test_a_table_is_sent_once_and_forgotten_with_its_array(target):
+    from kvfold.backends.triton.memory import make_resident
+
     pages = Pages(target, layout_of("int8", 16), 1, 128)
     memory, table = pages.memory, np.zeros((1, 1), np.int32)
-    assert memory.on_device(table) is memory.on_device(table) is not memory.on_device(pages.table)
+    make_resident([(memory, table, True)])
+    sent = memory.resident[id(table)]
+    make_resident([(memory, table, True), (memory, pages.table, True)])
+    assert memory.resident[id(table)] is sent
     del table
-    assert len(memory._tables) == 1
+    assert list(memory.resident) == [id(pages.table)]
 
 
-def test_a_batch_takes_one_launch_for_each_layout_and_one_to_merge(target, monkeypatch):
+def test_a_batch_takes_one_launch_to_attend_and_one_to_merge(target, monkeypatch):
     started = []
     monkeypatch.setattr("kvfold.backends.triton.launch.start", lambda kernel, *_: started.append(kernel.__name__))
     kv = kvfold.PagedKVCache(1, 2, 16, "int4", **target.options)
@@ -106,11 +96,11 @@ def test_a_batch_takes_one_launch_for_each_layout_and_one_to_merge(target, monke
         kv.append(0, seq, *torch.randn(2, 2, 100 + 70 * seq, 16, device=target.device))
     started.clear()
     kv.attend(0, sequences, list(torch.randn(5, 4, 1, 16, device=target.device)))
-    assert started == ["attend_kernel", "attend_kernel", "merge_kernel"]
+    assert started == ["attend_kernel", "merge_kernel"]
 
 
 def test_many_queries_go_in_pieces(target, monkeypatch):
-    monkeypatch.setattr("kvfold.backends.triton._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("kvfold.backends.triton.calls._QUERIES_AT_ONCE", 4)
     span = random_span(target, layout_of("int8", 16), 1, [70, 9])
     job, softmax = job_for(target, torch.randn(2, 2, 10, 16), 16, [span], counts(10, 3)), Softmax(1, False, 0.3, 0, 20)
     target.backend.attend([job], softmax)

@@ -92,10 +92,11 @@ class Memory:
             yield slab, on_device[0], on_device[1]
 
 
-def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+def upload(array: NDArray[np.generic], device: torch.device, into: Tensor | None = None) -> Tensor:
     """The array on `device`. A copy to CUDA goes through pinned memory, so that the host does not wait for it."""
-    x = torch.from_numpy(np.ascontiguousarray(array))
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    x, is_cuda = torch.from_numpy(np.ascontiguousarray(array)), device.type == "cuda"
+    x = x.pin_memory() if is_cuda else x
+    return x.to(device, non_blocking=is_cuda) if into is None else into.copy_(x, non_blocking=is_cuda)
 
 
 def _copy_rows(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:

@@ -8,92 +8,98 @@ Threads of a program read what others have just stored, so barriers separate the
 import triton
 import triton.language as tl
 
+from kvfold.backends.triton import records
 from kvfold.backends.triton.encode import encode_floats, encode_integers, finite_rows, round_centre
 from kvfold.backends.triton.numbers import widen
 from kvfold.backends.triton.tiles import load_centre, load_codes, load_scales, page_at, part_of
 
-# For each stream: the table's address, the tokens stored, the first new token, and how many there are.
-RECORD = tl.constexpr(4)
+_TABLE, _CHANNELS, _STORED, _FIRST, _COUNT, _CENTRES, _FP8_SCALES, _FIELDS = (
+    tl.constexpr(getattr(records, name))
+    for name in ("TABLE", "CHANNELS", "STORED", "FIRST", "COUNT", "CENTRES", "FP8_SCALES", "WRITE_FIELDS")
+)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["at", "clipped_at", "streams", "main_runs", "tokens"])
 def append_kernel(
-    records,
+    plan,
+    at,  # the word of the plan at which this launch's records start
+    clipped_at,  # and each row's count of clipped values
+    streams,
+    main_runs,  # the rest are side runs
+    tokens,  # in each entry of the batch
     keys,
     key_strides,
     values,
     value_strides,
-    key_signs,
-    value_signs,
-    centres,  # [streams, K.width] or None
-    fixed_scales,  # [2, HEADS] or None
-    clipped,  # a counter, with `fixed_scales`
+    signs,
     HEADS: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    PAGE_BYTES: tl.constexpr,
-    TILE: tl.constexpr,
+    MAIN: tl.constexpr,  # a writer
+    SIDE: tl.constexpr,  # another, or None
 ):
-    if tl.program_id(2) == 0:
-        _append(records, keys, key_strides, key_signs, centres, fixed_scales, clipped, HEADS, K, V, PAGE_BYTES, TILE)
-    else:
-        _append(records, values, value_strides, value_signs, None, fixed_scales, clipped, HEADS, V, V, PAGE_BYTES, TILE)
+    record, stream = plan + at + tl.program_id(0).to(tl.int64) * _FIELDS, tl.program_id(0) % streams
+    first, head, clipped = tl.load(record + _FIRST), (stream % HEADS).to(tl.int64), plan + clipped_at + stream // HEADS
+    keys += first // tokens * key_strides[0] + head * key_strides[1] + first % tokens * key_strides[2]
+    values += first // tokens * value_strides[0] + head * value_strides[1] + first % tokens * value_strides[2]
+    if tl.program_id(0) < main_runs * streams:
+        _append_plane(record, keys, key_strides, values, value_strides, signs, clipped, MAIN)
+    elif SIDE is not None:
+        _append_plane(record, keys, key_strides, values, value_strides, signs, clipped, SIDE)
 
 
 @triton.jit
-def _append(
-    records,
-    source,
-    strides,
-    signs,
-    centres,
-    fixed_scales,
-    clipped,
-    HEADS: tl.constexpr,
-    P: tl.constexpr,
-    V: tl.constexpr,
-    PAGE_BYTES: tl.constexpr,
-    TILE: tl.constexpr,
-):
-    stream = tl.program_id(0).to(tl.int64)
-    record = records + stream * RECORD
-    table, stored = tl.load(record).to(tl.pointer_type(tl.int64)), tl.load(record + 1).to(tl.int32)
-    end = stored + tl.load(record + 3).to(tl.int32)
-    source += stream // HEADS * strides[0] + stream % HEADS * strides[1] + (tl.load(record + 2) - stored) * strides[2]
-    channel = tl.arange(0, P.block)
-    fixed_scale = None
-    if fixed_scales is not None and P.page_scale >= 0:
-        fixed_scale = tl.load(fixed_scales + (0 if P.is_keys else HEADS) + stream % HEADS)
+def _append_plane(record, keys, key_strides, values, value_strides, signs, clipped, W: tl.constexpr):
+    if tl.program_id(2) == 0:
+        _append(record, keys, key_strides, signs, clipped, W, W.K)
+    else:
+        _append(record, values, value_strides, signs, clipped, W, W.V)
 
+
+@triton.jit
+def _append(record, source, strides, signs, clipped, W: tl.constexpr, P: tl.constexpr):
+    TILE: tl.constexpr = W.tile
+    table, stored = tl.load(record + _TABLE).to(tl.pointer_type(tl.int64)), tl.load(record + _STORED).to(tl.int32)
+    end = stored + tl.load(record + _COUNT).to(tl.int32)
+    source -= stored.to(tl.int64) * strides[2]
+    stored = tl.maximum(stored, 0)  # a negative count skips that many tokens
     first_column, step = stored // P.tokens + tl.program_id(1), tl.num_programs(1)
     end_column = tl.where(end > stored, (end + P.tokens - 1) // P.tokens, 0)
-    if P.centre >= 0 and centres is None:
+    if P.centre >= 0 and not W.has_centres:
         # A predicted centre needs the page before it to be finished, so one program takes them all.
         end_column, step = tl.where(tl.program_id(1) == 0, end_column, 0), 1
     for column in range(first_column, end_column, step):
-        page, base = page_at(table, column), column * P.tokens
+        page, base, channel = page_at(table, column), column * P.tokens, tl.arange(0, P.block)
+        inside, given = channel < P.width, channel
+        if P.is_keys and W.is_pruned:
+            given = tl.load(tl.load(record + _CHANNELS).to(tl.pointer_type(tl.int32)) + channel, inside, 0)
+        channels = source + given[None, :].to(tl.int64) * strides[3]
+        fixed_scale = None
+        if W.has_fp8_scales and P.page_scale >= 0:
+            fixed_scale = tl.load(
+                tl.load(record + _FP8_SCALES).to(tl.pointer_type(tl.float32)) + (0 if P.is_keys else 1)
+            )
         if base >= stored:
-            _clear(page, P, V, PAGE_BYTES)
+            _clear(page, P, W.V, W.page_bytes)
             tl.debug_barrier()
             if P.centre >= 0:
-                if centres is not None:
-                    mean = tl.load(centres + stream * P.width + channel, channel < P.width, 0.0)
+                if W.has_centres:
+                    mean = tl.load(tl.load(record + _CENTRES).to(tl.pointer_type(tl.float32)) + channel, inside, 0.0)
                 elif column > 0:
                     mean = _mean_key(page_at(table, column - 1), P)
                 else:
-                    key = tl.load(source + channel[None, :].to(tl.int64) * strides[3], channel[None, :] < P.width, 0.0)
+                    key = tl.load(channels, inside[None, :], 0.0)
                     mean = tl.reshape(finite_rows(widen(key), signs, P)[0], (P.block,))
                 bits = round_centre(mean).to(tl.int32, bitcast=True) >> 16
-                tl.store(part_of(page, P.centre, tl.int16) + channel, bits.to(tl.int16), channel < P.width)
+                tl.store(part_of(page, P.centre, tl.int16) + channel, bits.to(tl.int16), inside)
                 tl.debug_barrier()
         if P.page_scale >= 0:
             tl.store(part_of(page, P.page_scale, tl.float32), 1.0 if fixed_scale is None else fixed_scale)
         for first in range(tl.maximum(stored - base, 0) // TILE * TILE, tl.minimum(end - base, P.tokens), TILE):
-            token = base + first + tl.arange(0, TILE)
-            written = (token >= stored) & (token < end)
-            place = token[:, None].to(tl.int64) * strides[2] + channel[None, :].to(tl.int64) * strides[3]
-            x = tl.load(source + place, written[:, None] & (channel[None, :] < P.width), 0.0)
+            slot = first + tl.arange(0, TILE)
+            written = (base + slot >= stored) & (base + slot < end)
+            x = tl.load(channels + (base + slot)[:, None].to(tl.int64) * strides[2], written[:, None] & inside, 0.0)
             _encode_tile(page, first, x, written, signs, fixed_scale, clipped, P, TILE)
+            if P.is_keys and W.biases >= 0:
+                tl.store(part_of(page, W.biases, tl.int16) + slot, 0, written)
         tl.debug_barrier()
 
 

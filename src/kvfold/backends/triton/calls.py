@@ -1,171 +1,231 @@
-"""The host's side of the kernels. Nothing here reads from the device, so nothing waits for it."""
+"""The launches for one layer's records. They are worked out once, and serve every layer that is stored alike.
+
+Nothing here reads from the device, so nothing waits for it.
+"""
 
 from functools import cache
-from typing import Any
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Counts, Ids, Softmax, Write
-from kvfold.backends.memory import upload
-from kvfold.backends.ranges import Batch, fresh_layout, require, window_of, written_range
+from kvfold.backends.base import Softmax
+from kvfold.backends.ranges import fresh_layout, require, window_of
 from kvfold.backends.triton.append import append_kernel
-from kvfold.backends.triton.attend import attend_kernel, merge_kernel
-from kvfold.backends.triton.launch import launch, triton_type
-from kvfold.backends.triton.memory import TritonMemory
-from kvfold.backends.triton.planes import Shape, power_of_two, shapes_of
-from kvfold.formats import Layout
+from kvfold.backends.triton.attend import attend_kernel
+from kvfold.backends.triton.launch import launch
+from kvfold.backends.triton.merge import merge_kernel, merged_rows
+from kvfold.backends.triton.records import COUNT, START, STOP, Records
+from kvfold.backends.triton.variants import Kind, Reader, decoding_rows, queries_for, reader_for, writer_for
+from kvfold.formats import MAX_WIDTH, PAGE_TOKENS
 from kvfold.formats.rotation import _signs
 
 _PROGRAMS_PER_PROCESSOR = 16  # several waves, so that the last one is a small part of the time
 _LEAST_SHARE = 4  # tiles: fewer do not repay rotating the queries
 _MOST_SPLITS = 256
-_TILE_BYTES = 32 << 10  # of keys and values together, as operands
+_QUERIES_AT_ONCE = 2048  # which bounds the partial results
 
 
-def append_tokens(memory: TritonMemory, table: Ids, stored: Counts, write: Write) -> int | Tensor:
-    firsts, counts = written_range(memory, table, stored, write)
-    if not (most := int(counts.max(initial=0))):
-        return 0
-    device, layout, resident = memory.device, memory.layout, memory.on_device(table)
-    _check_pages(resident.rows, np.maximum(stored - 1, 0), np.where(counts > 0, stored + counts, 0))
-    keys, values = shapes_of(layout)
-    fixed = write.fp8_scales if layout.keys.codec.is_fp8 or layout.values.codec.is_fp8 else None
-    clipped = None if fixed is None else torch.zeros((), dtype=torch.int64, device=device)
-    launch(
-        append_kernel,
-        (len(stored), min(-(-most // layout.page_tokens), _MOST_SPLITS), 2),
-        device,
-        upload(np.stack((resident.rows[0], stored, firsts, counts), 1), device),
-        *_strided(write.keys),
-        *_strided(write.values),
-        _signs(keys.hadamard, device),
-        _signs(values.hadamard, device),
-        None if write.centres is None else upload(write.centres, device),
-        None if fixed is None else upload(fixed, device),
-        clipped,
-        write.keys.shape[1],
-        keys,
-        values,
-        layout.page_bytes,
-        min(layout.page_tokens, max(16, 4096 // max(keys.block, values.block))),
-        num_warps=8,
-        num_stages=1,  # a load moved ahead of a barrier would see a page before it is written
-        enable_fp_fusion=False,
-        enable_reflect_ftz=False,
-    )
-    return 0 if clipped is None else clipped
+class Askers(NamedTuple):
+    """Each row's real queries: where they start among all the tokens of the tensor, and how many they are."""
+
+    firsts: list[int]
+    counts: list[int]
+
+    @staticmethod
+    def packed(counts: list[int]) -> "Askers":
+        return Askers([0, *accumulate(counts)][:-1], counts)
+
+    def array(self) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+        return np.array(self, np.int64).T.ravel()
 
 
-def attend_batch(batch: Batch, softmax: Softmax, processors: int) -> None:
-    """One launch for each kind of run, whatever the number of jobs, and one to merge."""
-    job, queries, streams = batch.jobs[0], batch.queries, len(batch.counts)
-    device, group, width = queries.device, queries.shape[1] // softmax.heads, job.output.shape[3]
-    rows, window = group * queries.shape[2], window_of(softmax)
-    kinds: dict[tuple[Layout, str], list[int]] = {}
-    for run, span in enumerate(job.spans):
-        kinds.setdefault((span.memory.layout, "pages" if span.channels is None else "pruned"), []).append(run)
-    if job.keys is not None and job.values is not None:
-        kinds[fresh_layout(job.keys, job.values), "fresh"] = [len(job.spans)]
-    records = upload(_records(batch, [run for runs in kinds.values() for run in runs], softmax), device)
+class Appending:
+    def __init__(self, records: Records, keys: Tensor, values: Tensor) -> None:
+        _, _, self._streams, fields = records.array.shape
+        self._run_words, self._signs = self._streams * fields, _rotation_signs(keys.device)
+        self._pages = min(-(-int(records.array[..., COUNT].max(initial=0)) // PAGE_TOKENS), _MOST_SPLITS)
+        self._launches = []
+        for kinds in _in_pairs(records) if self._pages else ():
+            for kind in kinds:
+                planes = (kind.layout.keys, keys), (kind.layout.values, values)
+                require(
+                    all(not plane.codec.is_exact or x.dtype == plane.codec.dtype for plane, x in planes),
+                    "the dtype differs from the pool's",
+                )
+            runs = [records.runs[kind] for kind in kinds]
+            writers = [*map(writer_for, kinds), None][:2]
+            self._launches.append((runs[0].start, len(runs[0]), sum(map(len, runs)), writers))
 
-    lengths = np.minimum(batch.stops - batch.starts, window + queries.shape[2])
-    longest, totals = lengths.max(1).tolist(), lengths.sum(1).tolist()
-    launches, parts = [], 0
-    for (layout, kind), runs in kinds.items():
-        tuning = _tuning(layout, queries.dtype, min(power_of_two(rows), 64), softmax.latent)
-        blocks, tile = -(-rows // tuning["ROWS"]), tuning["TILE"]
-        tiles = (max(longest[run] for run in runs) + 2 * tile - 2) // tile  # a range may start inside a tile
-        work = sum(totals[run] for run in runs) // tile * blocks
-        share = max(_LEAST_SHARE, -(-work // (processors * _PROGRAMS_PER_PROCESSOR)), -(-tiles // _MOST_SPLITS))
-        splits = max(1, round(tiles / share))
-        launches.append((layout, kind, runs, tuning, (streams * blocks, splits, len(runs)), -(-tiles // splits), parts))
-        parts += splits * len(runs)
-
-    partials = torch.empty(streams, rows, max(parts, 1), width + 1, dtype=torch.float32, device=device)
-    done = 0
-    for layout, kind, runs, tuning, grid, share, first_part in launches:
-        keys, values = shapes_of(layout)
-        kept: list[Any] = [one.spans[run].channels for run in runs for one in batch.jobs] if kind == "pruned" else []
-        launch(
-            attend_kernel,
-            grid,
-            device,
-            records[done],
-            partials,
-            *_strided(queries),
-            upload(np.concatenate(kept), device) if kept else None,
-            *_strided(job.keys if kind == "fresh" else None),
-            *_strided(job.values if kind == "fresh" else None),
-            _signs(keys.hadamard, device),
-            _signs(values.hadamard, device),
-            *(streams, rows, share, first_part, parts),
-            *(float(softmax.scale), float(softmax.softcap) or None, window),
-            *(softmax.heads, group, keys, values),
-            **tuning,
-        )
-        done += len(runs)
-
-    block = power_of_two(width)
-    at_once = max(2, min(32, 4096 // block))
-    merged_rows, merged_parts = (1, at_once) if parts > 8 else (at_once // 2, 2)
-    launch(
-        merge_kernel,
-        (streams * -(-rows // merged_rows),),
-        device,
-        *(records, partials, None if softmax.sinks is None else softmax.sinks.contiguous(), job.output.stride()),
-        *(rows, parts, softmax.heads, group, width, block, triton_type(job.output.dtype), merged_rows, merged_parts),
-    )
+    def __call__(self, plan: Tensor, at: int, clipped_at: int, keys: Tensor, values: Tensor) -> None:
+        """The layer's records start `at` a word of `plan`, and each row's count of clipped values at `clipped_at`."""
+        _, heads, tokens, _ = keys.shape
+        for first_run, main_runs, runs, writers in self._launches:
+            launch(
+                append_kernel,
+                (runs * self._streams, self._pages, 2),
+                plan.device,
+                *(plan, at + first_run * self._run_words, clipped_at, self._streams, main_runs, tokens),
+                *(keys, keys.stride(), values, values.stride(), self._signs, heads, *writers),
+                num_warps=8,
+                num_stages=1,  # a load moved ahead of a barrier would see a page before it is written
+                enable_fp_fusion=False,
+                enable_reflect_ftz=False,
+            )
 
 
-def _records(batch: Batch, order: list[int], softmax: Softmax) -> Counts:
-    """[runs, streams, 6], in the order of `attend.RECORD`. The merge reads the first run's, so there is one."""
-    jobs, output = batch.jobs, batch.jobs[0].output
-    records = np.zeros((max(len(order), 1), len(batch.counts), 6), np.int64)
-    for record, run in zip(records, order, strict=False):
-        if run < len(jobs[0].spans):
-            memory: Any = jobs[0].spans[run].memory
-            rows = np.concatenate([memory.on_device(job.spans[run].table).rows for job in jobs], 1)
-            _check_pages(rows, batch.starts[run], batch.stops[run])
-            record[:, 0] = rows[0]
-        record[:, 1], record[:, 2], record[:, 3] = batch.starts[run], batch.stops[run], batch.reaches[run]
-    records[:, :, 4] = batch.counts
-    row_bytes, head_bytes, query_bytes, _ = (stride * output.element_size() for stride in output.stride())
-    heads = np.arange(0, output.shape[1], output.shape[1] // softmax.heads) * head_bytes + batch.first * query_bytes
-    places = (np.arange(len(output))[:, None] * row_bytes + heads).ravel()
-    records[0, :, 5] = np.add.outer([job.output.data_ptr() for job in jobs], places).ravel()
-    return records
+class _Share(NamedTuple):
+    """One launch of `attend_kernel`, as in its arguments."""
+
+    first_run: int
+    first_part: int
+    parts: int
+    numbers: tuple[int, ...]
+    readers: tuple[Reader | None, Reader | None, Reader | None]
 
 
-def _check_pages(rows: Counts, starts: Counts, stops: Counts) -> None:
-    require(not (((starts < rows[1]) | (stops > rows[2])) & (starts < stops)).any(), "a page id is not in the pool")
+class Attending:
+    """`result_width` is that of the values, or 0 to weigh. A call that `is_fixed` has grids that suit any lengths."""
+
+    def __init__(
+        self,
+        records: Records,
+        askers: Askers,
+        queries: Tensor,
+        fresh: tuple[Tensor, Tensor] | None,
+        result_width: int,
+        softmax: Softmax,
+        processors: int,
+        is_fixed: bool = False,
+    ) -> None:
+        layers, _, self._streams, fields = records.array.shape
+        self._run_words, self._signs = self._streams * fields, _rotation_signs(queries.device)
+        group, most, tokens = queries.shape[1] // softmax.heads, max(askers.counts), len(queries) * queries.shape[2]
+        is_decoding = group * most <= decoding_rows(group) or most == 1
+
+        pairs = _in_pairs(records) or [[]]
+        readers = {x: reader_for(x, queries.dtype, False, x is not pair[0]) for pair in pairs for x in pair}
+        last = None
+        if fresh is not None:
+            last = reader_for(Kind(fresh_layout(*fresh)), queries.dtype, True, is_decoding and bool(readers))
+        every = (*readers.values(), *([last] if last else []))
+        self._queries = queries_for(softmax.heads, group, is_decoding, softmax.latent, result_width, every)
+        self._blocks = -(-group * min(most, _QUERIES_AT_ONCE) // self._queries.rows)
+        self._most, self._pieces = most, range(0, tokens, _QUERIES_AT_ONCE)
+        lengths = np.minimum(records.array[..., STOP] - records.array[..., START], window_of(softmax) + most)
+        programs = processors * _PROGRAMS_PER_PROCESSOR
+
+        def divide(runs: range, tile: int) -> tuple[int, int]:
+            """The splits of each run, and the least tiles in one."""
+            own = lengths[:, runs.start : runs.stop]
+            tiles = (int(own.max()) + 2 * tile - 2) // tile  # a range may start inside a tile
+            work = int(own.sum()) // layers // tile * self._blocks
+            share = max(_LEAST_SHARE, -(-work // programs), -(-tiles // _MOST_SPLITS))
+            splits = max(1, round(tiles / share))
+            return splits, -(-tiles // splits)
+
+        self._shares, self._parts = list[_Share](), 0
+        for pair in pairs:
+            main, side = [*(records.runs[kind] for kind in pair), range(0), range(0)][:2]
+            splits, share = divide(main, readers[pair[0]].tile) if pair else (1, 1)
+            if is_fixed:
+                splits, share = min(-(-programs // (self._streams * self._blocks)), _MOST_SPLITS), _LEAST_SHARE
+            own = last if pair is pairs[-1] else None
+            fresh_splits = divide(range(lengths.shape[1] - 1, lengths.shape[1]), own.tile)[0] if own else 0
+            parts, numbers = len(main) * splits + len(side) + fresh_splits, (len(main), splits, share, len(side))
+            main_reader, side_reader = [*(readers[kind] for kind in pair), None, None][:2]
+            if parts:
+                self._shares.append(_Share(main.start, self._parts, parts, numbers, (main_reader, side_reader, own)))
+            self._parts += parts
+        size = min(tokens, _QUERIES_AT_ONCE) * queries.shape[1] * max(self._parts, 1) * (result_width + 1)
+        self._partials = torch.empty(size, dtype=torch.float32, device=queries.device)
+
+    def attend(
+        self,
+        plan: Tensor,
+        at: int,
+        askers: Tensor,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        output: Tensor,
+        output_strides: tuple[int, ...],
+        softmax: Softmax,
+    ) -> None:
+        """`output_strides` are of [batch, heads, tokens, width]."""
+        sinks, constants = None if softmax.sinks is None else softmax.sinks.contiguous(), self._queries
+        at_once, _ = merged_rows(constants.result_width, self._parts)
+        blocks = -(-constants.group * min(self._most, _QUERIES_AT_ONCE) // at_once)
+        for low in self._pieces:
+            self._launch(plan, at, askers, low, queries, keys, values, softmax, None, None)
+            launch(
+                merge_kernel,
+                (self._streams * blocks,),
+                plan.device,
+                *(askers, self._partials, sinks, output, output_strides),
+                *(blocks, low, low + _QUERIES_AT_ONCE, queries.shape[2], self._parts),
+                *(constants.heads, constants.group, constants.result_width),
+                enable_fp_fusion=True,
+            )
+
+    def weigh(
+        self,
+        plan: Tensor,
+        at: int,
+        askers: Tensor,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        weights: Tensor,
+        softmax: Softmax,
+    ) -> None:
+        """Adds to `weights` [streams, tokens] if they are float64, and raises them if they are the bits of float32."""
+        sinks = None if softmax.sinks is None else softmax.sinks.contiguous()
+        for low in self._pieces:
+            self._launch(plan, at, askers, low, queries, keys, values, softmax, None, None)
+            self._launch(plan, at, askers, low, queries, keys, values, softmax, weights, sinks)
+
+    def _launch(
+        self,
+        plan: Tensor,
+        at: int,
+        askers: Tensor,
+        low: int,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        softmax: Softmax,
+        weights: Tensor | None,
+        sinks: Tensor | None,
+    ) -> None:
+        fresh = (None,) * 4 if keys is None or values is None else (keys, keys.stride(), values, values.stride())
+        for first_run, first_part, parts, numbers, readers in self._shares:
+            launch(
+                attend_kernel,
+                (self._streams * self._blocks, parts),
+                plan.device,
+                *(plan, askers, self._partials, queries, queries.stride(), *fresh, self._signs, weights, sinks),
+                *(at + first_run * self._run_words, self._streams, low, low + _QUERIES_AT_ONCE),
+                *(queries.shape[2], 1 if keys is None else keys.shape[2], 0 if weights is None else weights.shape[1]),
+                *(*numbers, first_part, self._parts),
+                *(float(softmax.scale), float(softmax.softcap) or None, window_of(softmax), self._queries, *readers),
+                num_warps=4,
+                enable_fp_fusion=True,
+            )
 
 
-def _strided(x: Tensor | None) -> tuple[Tensor | None, tuple[int, ...] | None]:
-    return x, None if x is None else x.stride()
+def _in_pairs(records: Records) -> list[list[Kind]]:
+    """A launch takes one kind, and the last one also the small pages of the lead and the recent tokens."""
+    pairs = [[kind] for kind in records.runs]
+    if len(pairs) > 1 and pairs[-1][0].layout.page_tokens < PAGE_TOKENS:
+        pairs[-2:] = [pairs[-2] + pairs[-1]]
+    return pairs
 
 
 @cache
-def _tuning(layout: Layout, dtype: torch.dtype, rows: int, latent: bool) -> dict[str, Any]:
-    """Tiles that fit the registers and the shared memory of an A100."""
-    keys, values = shapes_of(layout)
-    key_type, value_type = _operand_type(keys, dtype), _operand_type(values, dtype)
-    token_bytes = keys.block * key_type.itemsize + values.block * value_type.itemsize
-    tile = min(layout.page_tokens, max(16, power_of_two(_TILE_BYTES // token_bytes + 1) // 2))
-    return {
-        "KEY_TYPE": triton_type(key_type),
-        "VALUE_TYPE": triton_type(value_type),
-        "LATENT": latent,
-        "ROWS": max(8, min(rows, tile, 8192 // max(keys.block, values.block))),
-        "TILE": tile,
-        # A page's address is itself loaded, so it takes two stages to be one tile ahead.
-        "STAGES": 1 if tile * token_bytes > _TILE_BYTES else 5 if max(keys.bits, values.bits) <= 8 else 3,
-        "num_warps": 4,
-    }
-
-
-def _operand_type(shape: Shape, queries: torch.dtype) -> torch.dtype:
-    """Sixteen bits where that holds the codes, and the queries have no more."""
-    stored = {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(shape.codec, torch.float16)
-    return stored if queries in (stored, torch.bfloat16) else torch.float32
+def _rotation_signs(device: torch.device) -> Tensor:
+    """1 or -1. Those of a smaller rotation are the first of them."""
+    with torch.inference_mode(False):
+        return _signs(MAX_WIDTH, torch.device("cpu")).sign().to(device)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvfold.backends.delta_call import NORM_EPSILON, DeltaCall
 from kvfold.backends.triton.launch import launch
 from kvfold.backends.triton.numbers import narrow, widen
-from kvfold.backends.triton.planes import power_of_two
+from kvfold.backends.triton.variants import power_of_two
 
 _TILE = 4096  # elements of the state in one program's registers
 
@@ -29,6 +29,7 @@ def run(call: DeltaCall, state: Tensor | None) -> tuple[Tensor, Tensor]:
         *(output, final, output.shape[1], rows // len(call.q), call.scale),
         *(heads, call.q.shape[2], key_width, value_width, key_block, value_block),
         *(call.g.ndim == 4, call.modulo, NORM_EPSILON if call.normalize else None),
+        enable_fp_fusion=True,
     )
     return output, final
 

@@ -62,8 +62,8 @@ def encode_integers(x, centre, P: tl.constexpr):
         largest = tl.minimum(rest, largest)
     vanishing, largest = largest < SMALLEST_SCALE, tl.maximum(largest, SMALLEST_SCALE)
     inside = tl.arange(0, P.block)[None, :] < P.width
-    if P.bits == 4:
-        gain, scales = _search_int4_step(x, largest, inside)
+    if P.bits < 8:
+        gain, scales = _search_step(x, largest, inside, P)
     else:
         scales = _round_up(largest * (1 / 128))
         gain = tl.div_rn(1.0, scales)
@@ -73,13 +73,14 @@ def encode_integers(x, centre, P: tl.constexpr):
 
 
 @triton.jit
-def _search_int4_step(x, largest, inside):
+def _search_step(x, largest, inside, P: tl.constexpr):
+    ZERO: tl.constexpr = ((1 << P.bits) - 1) / 2
     to_grid = tl.div_rn(160.0, largest)
     target = x * to_grid[:, None] + 12582912.0 - 12582912.0  # rounds to nearest even
     best, gain, match = tl.full(largest.shape, -1.0, tl.float32), largest, largest
-    for step in tl.static_range(6):
-        candidate = tl.div_rn(7.5 + step / 2, largest)
-        levels = tl.where(inside, _nearest_level(x * candidate[:, None], 7.5), 0.0)
+    for step in tl.static_range(len(P.reaches)):
+        candidate = tl.div_rn(P.reaches[step], largest)
+        levels = tl.where(inside, _nearest_level(x * candidate[:, None], ZERO), 0.0)
         overlap = tl.sum(levels * target, 1)
         fit = tl.div_rn(overlap * overlap, tl.sum(levels * levels, 1))
         gain, match = tl.where(fit > best, candidate, gain), tl.where(fit > best, overlap, match)

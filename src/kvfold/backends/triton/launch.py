@@ -1,5 +1,6 @@
 """Where Triton can run, and starting a kernel there."""
 
+import sys
 import threading
 from typing import Any
 
@@ -12,6 +13,8 @@ from kvfold.errors import BackendUnavailable
 INTERPRETED: bool = triton.knobs.runtime.interpret if hasattr(triton, "knobs") else False
 
 _OLDEST_TRITON = (3, 7)
+_NOTICE_SECONDS = 0.5  # a launch that takes longer is compiling, and not just reading Triton's cache
+_launched: set[tuple[Any, ...]] = set()
 _interpreter = threading.Lock()  # it keeps the running program's id in a global
 
 if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
@@ -43,12 +46,25 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
         return
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        try:
+        if (variant := (kernel.fn, *arguments[kernel.constexprs[0] :])) in _launched:
             start(kernel, grid, arguments, options)
-        except triton.OutOfResources as error:
-            raise BackendUnavailable(
-                f"This GPU has too little {error.name} for heads of this size and dtype. Use backend='torch'."
-            ) from error
+        else:
+            _start_first(kernel, grid, arguments, options)
+            _launched.add(variant)
+
+
+def _start_first(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    notice = f"kvfold is compiling its {kernel.__name__.replace('_', ' ')} for this GPU. Later runs reuse the result.\n"
+    timer = threading.Timer(_NOTICE_SECONDS, print, [notice], {"end": "", "file": sys.stderr, "flush": True})
+    try:
+        timer.start()
+        start(kernel, grid, arguments, options)
+    except triton.OutOfResources as error:
+        raise BackendUnavailable(
+            f"This GPU has too little {error.name} for heads of this size and dtype. Use backend='torch'."
+        ) from error
+    finally:
+        timer.cancel()
 
 
 def start(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:

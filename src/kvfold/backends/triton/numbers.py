@@ -9,6 +9,8 @@ from kvfold.backends.triton import launch
 
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
 SMALLEST_SCALE = tl.constexpr(2.0**-100)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3e38)
 
 
 @triton.jit
@@ -68,7 +70,8 @@ def unrotate(x, signs, P: tl.constexpr):
 @triton.jit
 def _signs(signs, FIRST: tl.constexpr, P: tl.constexpr):
     place = tl.arange(0, P.block)[None, :] - FIRST
-    return tl.load(signs + place, (place >= 0) & (place < P.hadamard), 1.0)
+    inside = (place >= 0) & (place < P.hadamard)
+    return tl.where(inside, tl.load(signs + place, inside, 0.0) * P.norm, 1.0)
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def part_of(page, OFFSET: tl.constexpr, DTYPE: tl.constexpr):
 def load_codes(page, first, held, P: tl.constexpr, TILE: tl.constexpr, DEALT: tl.constexpr):
     """Unscaled, in a float type that holds them exactly. Slots that are not `held` may contain anything.
 
-    With `DEALT`, the last axis of int4 codes is in the order that `deal` gives.
+    With `DEALT`, the last axis of narrow integer codes is in the order that `deal` gives.
     """
     slot, channel = first + tl.arange(0, TILE), tl.arange(0, P.block)
     if P.is_integer:
@@ -72,30 +72,45 @@ def load_centre(page, P: tl.constexpr):
 
 
 @triton.jit
-def _load_bfloat16(page, OFFSET: tl.constexpr, index, COUNT: tl.constexpr):
-    # As whole words, because Triton does not prefetch anything narrower.
-    words = tl.load(part_of(page, OFFSET, tl.int32) + index // 2, index < COUNT, 0)
-    return from_bfloat16(words >> index % 2 * 16)
+def load_biases(page, first, OFFSET: tl.constexpr, TILE: tl.constexpr):
+    bits = _load_halves(page, OFFSET, first + tl.arange(0, TILE), None)
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def deal(x):
-    """Of each eight rows, the first four go to the top half and the others to the bottom half.
+def _load_bfloat16(page, OFFSET: tl.constexpr, index, COUNT: tl.constexpr):
+    return from_bfloat16(_load_halves(page, OFFSET, index, index < COUNT))
 
-    A thread gives a tensor core four neighbouring codes. In this order both fours of an int4 word stay
+
+@triton.jit
+def _load_halves(page, OFFSET: tl.constexpr, index, wanted):
+    # As whole words, because Triton does not prefetch anything narrower.
+    words = tl.load(part_of(page, OFFSET, tl.int32) + index // 2, wanted, None if wanted is None else 0)
+    return words >> index % 2 * 16
+
+
+@triton.jit
+def deal(x, P: tl.constexpr):
+    """Takes the first four rows of each word's worth, then the next four of each, and so on.
+
+    A thread gives a tensor core four neighbouring codes. In this order all the fours of a word stay
     in the thread that unpacked them, and do not go through shared memory.
     """
-    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0] // 8, 2, 4, x.shape[1])), (1, 0, 2, 3)), x.shape)
+    if P.bits < 8:
+        fours = tl.reshape(x, (x.shape[0] * P.bits // 32, 8 // P.bits, 4, x.shape[1]))
+        x = tl.reshape(tl.permute(fours, (1, 0, 2, 3)), x.shape)
+    return x
 
 
 @triton.jit
 def _levels(words, BITS: tl.constexpr, DEALT: tl.constexpr):
     """512 times too small. Masking two codes makes a pair of subnormal float16, which needs no conversion."""
-    if BITS == 8:
-        pairs = tl.join(words, words >> 8) & 0x00FF00FF
-    else:
-        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
-        if DEALT:
-            pairs = tl.permute(pairs, (0, 2, 1, 3))
+    pairs = words
+    for level in tl.static_range(4):
+        if (8 >> level) >= BITS:
+            pairs = tl.join(pairs, pairs >> (8 >> level))
+    pairs &= ((1 << BITS) - 1) * 0x10001
+    if DEALT and BITS < 8:
+        pairs = tl.permute(tl.reshape(pairs, (words.shape[0], words.shape[1], 8 // BITS, 2)), (0, 2, 1, 3))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
     return halves * 32768.0 - ((1 << BITS) - 1) / 1024
