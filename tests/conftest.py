@@ -55,6 +55,14 @@ def chat_model(tmp_path_factory):
     return save_chat_model(tmp_path_factory.mktemp("chat"), max_position_embeddings=2048)
 
 
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The folder of a tiny model with a processor of images."""
+    from models import save_vision_model
+
+    return save_vision_model(tmp_path_factory.mktemp("vision"))
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs the command in this process, and returns its exit code, standard output and standard error."""

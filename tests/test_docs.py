@@ -11,6 +11,7 @@ import kvfold
 from kvfold.cli.options import DEFAULT_MODEL
 
 ROOT = Path(__file__).parent.parent
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
@@ -19,7 +20,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, chat_model, tmp_path, monkeypatch):
+def test_examples_run(page, chat_model, vision_model, tmp_path, monkeypatch):
     """A page may take `model`, `tokenizer` and `inputs` as given. A tiny model stands in for the default one."""
     monkeypatch.chdir(tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(chat_model)
@@ -34,7 +35,7 @@ def test_examples_run(page, chat_model, tmp_path, monkeypatch):
     given = set(names)
     for example in examples(page):
         if '"cuda"' not in example or torch.cuda.is_available():
-            exec(example.replace(DEFAULT_MODEL, chat_model), names)
+            exec(example.replace(DEFAULT_MODEL, chat_model).replace(VISION_MODEL, vision_model), names)
     assert set(names) - given - {"__builtins__"}
 
 

@@ -143,6 +143,15 @@ def test_a_changed_model_reads_the_prompt_again():
         assert_same(actual, expected)
 
 
+@pytest.mark.parametrize("place", ["transformer.h.0", "transformer.h.0.mlp"])
+def test_a_steered_model_reads_the_prompt_again(place):
+    stock, model, strength = build("gpt2"), adopted("gpt2"), [0.0]
+    for each in (stock, model):
+        each.get_submodule(place).register_forward_hook(lambda _, __, x: x + strength[0] * torch.arange(64))
+    for strength[0] in (0.0, 0.1):
+        assert_same(generate(model, prompt(30), new=1), generate(stock, prompt(30), new=1))
+
+
 def test_threads():
     stock, model, prompts = pair("llama")[0], adopted(max_bytes="300kB"), [question(seed % 4) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:
@@ -161,3 +170,18 @@ def test_a_pipeline(chat_model):
     ask.model.get_input_embeddings().register_forward_hook(lambda _, x, __: fed.append(x[0].shape[1]))
     assert ask(texts, batch_size=2) == expected
     assert fed == [1] * 4
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_rope_that_changes_with_the_length(kind):
+    if kind == "longrope":
+        rope = {"rope_type": kind, "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+        stock = build("phi3", rope_parameters=rope, original_max_position_embeddings=16, max_position_embeddings=64)
+    else:
+        rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0}
+        stock = build("llama", rope_parameters=rope, max_position_embeddings=16)
+    model = kvfold.attach(copy.deepcopy(stock), "exact")
+    # transformers' dynamic RoPE remembers its longest input until a short one comes.
+    for length in (10, 14, 16, 9, 17, 9, 30):
+        ids = prompt(40)[:, :length]
+        assert_same(generate(model, ids, new=4), generate(copy.deepcopy(stock), ids, new=4), 3e-4)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from models import assert_close, assert_same, build, generate, prompt, save_vision_model
+from models import assert_close, assert_same, build, generate, prompt
 from PIL import Image
 
 import kvfold
@@ -175,8 +175,8 @@ def chat(*parts):
 
 
 @pytest.fixture(scope="module")
-def processor(tmp_path_factory):
-    return hf.AutoProcessor.from_pretrained(save_vision_model(tmp_path_factory.mktemp("vision")))
+def processor(vision_model):
+    return hf.AutoProcessor.from_pretrained(vision_model)
 
 
 def test_a_chat_gives_the_processors_own_inputs(processor):

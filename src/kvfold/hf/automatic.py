@@ -15,6 +15,7 @@ from kvfold.cache.sharing import shortest_usable
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.cache import Cache
 from kvfold.hf.generate import generate, inferred_mask
+from kvfold.hf.identity import has_hooked_layers
 from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import check_context, checked_ids, input_device, text_config
 from kvfold.hf.overrides import Method
@@ -149,7 +150,7 @@ def _reusable(model: Any, cache: Cache, given: Mapping[str, Any]) -> _Prompts | 
     adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
     if getattr(adapter, "is_prompt_learning", False) or any(_option(model, given, x) for x in _NEED_THE_WHOLE_PROMPT):
         return None
-    if not (isinstance(ids, Tensor) and ids.ndim == 2 and ids.numel()):
+    if not (isinstance(ids, Tensor) and ids.ndim == 2 and ids.numel()) or has_hooked_layers(model):
         return None
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == ids.shape):
         return None

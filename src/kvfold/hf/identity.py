@@ -138,10 +138,20 @@ def _arithmetic(model: nn.Module, tensors: list[Tensor]) -> list[Any]:
         if not (isinstance(module, PreTrainedModel) or _is_known(type(module))):
             found.append([name, _described(type(module)), _described(_public(vars(module)))])
         # A hook on the embeddings, on a whole layer or on the head usually only watches.
-        if ".layers." in f".{name}" and not name.rpartition(".")[2].isdigit():
-            code = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), own_forward(module)]
-            found += [[name, _described(x)] for x in code if x is not None and not _is_known(getattr(x, "func", x))]
+        if any(part.isdigit() for part in name.split(".")[:-1]):
+            found += [[name, _described(x)] for x in _foreign_code(module)]
     return found
+
+
+def has_hooked_layers(model: nn.Module) -> bool:
+    """Such a hook may steer the model, by state of its own that no description shows."""
+    lists = (x for x in model.modules() if isinstance(x, nn.ModuleList))
+    return any(_foreign_code(layer) for layers in lists for layer in layers if layer is not None)
+
+
+def _foreign_code(module: nn.Module) -> list[Any]:
+    code = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), own_forward(module)]
+    return [x for x in code if x is not None and not _is_known(getattr(x, "func", x))]
 
 
 def _is_known(code: Any) -> bool:
