@@ -77,8 +77,9 @@ def test_a_prompt_repeats_its_answer_from_memory_and_from_disk(setting, tmp_path
     assert torch.equal(generate(model, ids, None, mask, new=2)[0][:1], expected[0])
 
 
-def test_kvzip_compresses_what_prompts_share_once():
-    model = adopted(setting="int8+kvzip:0.5")
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_kvzip_compresses_what_prompts_share_once(on_disk, tmp_path):
+    model = adopted(setting="int8+kvzip:0.5", **({"store": tmp_path, "max_bytes": 0} if on_disk else {}))
     counts = [stats(model, question(seed, 260)) for seed in (1, 2, 3)]
     assert [x.reused_tokens for x in counts] == [0, 0, 260]
     assert counts[2].tokens_held < 150

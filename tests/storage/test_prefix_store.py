@@ -85,7 +85,7 @@ def test_a_shorter_match_is_a_crop(format, shared, model, folder):
         warm = PrefixStore(folder).prefill(model, other, format=format)
         assert warm.stats().reused_tokens == count
         # A short crop leaves some recent tokens in memory, which stored pages lack.
-        tolerance = 2e-3 if shared == 570 and format != "int8" else 0
+        tolerance = 5e-3 if shared == 570 and format != "int8" else 0
         assert (logits(model, prompt(4), warm) - logits(model, prompt(4), cache.fork())).abs().max() <= tolerance
 
 

@@ -93,31 +93,26 @@ class AutomaticCache:
         for ids, marks in zip(prompts.ids[:, :-1], real, strict=True):
             rows.append(self._read_row(model, memory, ids[torch.from_numpy(marks)][None], prompts))
             self._trim(memory)
-        columns, reused = real.shape[1], min(row.reused for row in rows)
-        sequences = (
-            [_marked(row.sequences[0], columns) for row in rows]
-            if len(rows) > 1 or not real.all()
-            else rows[0].sequences
-        )
-        return Rows(sequences, columns, padding_of(real), reused=reused)
+        columns, sequences = real.shape[1], [row.sequences[0] for row in rows]
+        if len(rows) > 1 or not real.all():
+            sequences = [_marked(sequence, columns) for sequence in sequences]
+        return Rows(sequences, columns, padding_of(real), reused=min(row.reused for row in rows))
 
     def _read_row(self, model: Any, memory: _Memory, ids: Tensor, prompts: _Prompts) -> Rows:
         cache, key, media = memory.empty.fork(), prompts.keys[0], prompts.media
         tokens = (ids[0].cpu().numpy() if media is None else media.ids[0, : ids.shape[1]]).astype("<i8")
         shortest = shortest_usable(cache._settings, len(tokens))
         found, shared = memory.prefixes.find(key, tokens, shortest), memory.prefixes.longest_match(key, tokens)
-        reused = None
-        if cache._settings.compressed and max(
-            shortest, DOCUMENT_TOKENS + (found.length if found else 0)
-        ) <= shared < len(tokens):
+        document = None
+        if cache._settings.compressed and shortest < len(tokens):
             # What two prompts share is a document. Compressed on its own, it serves every later question.
-            found, reused = (
-                (document := self._read_row(model, memory, ids[:, :shared], prompts)).sequences[0],
-                document.reused,
-            )
+            shared = max(shared, self._store._longest_match(key, tokens) if self._store else 0)
+            if max(shortest, DOCUMENT_TOKENS + (found.length if found else 0)) <= shared < len(tokens):
+                document = self._read_row(model, memory, ids[:, :shared], prompts)
+                found = document.sequences[0]
         for sequence in read_rest(model, cache, ids, media, tokens, prompts.keys, self._store, found, shared):
             memory.prefixes.add(key, sequence, is_boundary=True)
-        return cache._rows if reused is None else cache._rows._replace(reused=reused)
+        return cache._rows if document is None else cache._rows._replace(reused=document.reused)
 
     def _trim(self, memory: _Memory) -> None:
         prefixes, pools = memory.prefixes, memory.empty._settings.pools
@@ -131,10 +126,8 @@ class AutomaticCache:
 
 
 def _option(model: Any, given: Mapping[str, Any], name: str) -> Any:
-    values = (
-        given.get(name),
-        *(getattr(x, name, None) for x in (given.get("generation_config"), model.generation_config)),
-    )
+    configs = given.get("generation_config"), model.generation_config
+    values = given.get(name), *(getattr(config, name, None) for config in configs)
     return next((value for value in values if value is not None), None)
 
 

@@ -4,7 +4,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,6 +129,12 @@ class PrefixStore:
     def _find_live(self, key: object, tokens: Tokens, shortest: int) -> Sequence | None:
         candidates = [live.sequence for reference in self._live.copy() if (live := reference()) and live.key == key]
         return LivePrefixes().find(None, tokens, shortest, also=candidates)
+
+    def _longest_match(self, key: str, tokens: Tokens) -> int:
+        branch = Branch(self._location, key, tokens)
+        with suppress(OSError):  # reading the prefix will warn
+            branch.follow()
+        return branch.length
 
     def _store(self, branch: Branch, model_name: str, sequence: Sequence, earlier: list[Sequence]) -> None:
         limit = self._max_bytes
