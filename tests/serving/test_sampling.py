@@ -1,6 +1,7 @@
 """How the engine chooses tokens, and the text and scores that it reports."""
 
 import json
+from itertools import chain
 
 import models
 import pytest
@@ -52,7 +53,7 @@ def test_a_seed_draws_what_generate_draws(engine, controls):
 
 def test_biases_penalties_and_draws_without_a_seed(engine):
     assert choices(engine, logit_bias={7: 100}) == [[7] * 6]
-    assert {*sum(choices(engine, n=8, temperature=100, top_k=2, logit_bias={7: 100, 96: 100}), [])} == {7, 96}
+    assert set(chain(*choices(engine, n=8, temperature=100, top_k=2, logit_bias={7: 100, 96: 100}))) == {7, 96}
     [answer] = choices(engine, logit_bias={7: 5}, frequency_penalty=1.5, presence_penalty=0.5)
     scores = models.logits(models.pair("llama")[0], torch.cat([PROMPT, torch.tensor([answer])], 1))[0, 19:-1]
     scores[:, 7] += 5

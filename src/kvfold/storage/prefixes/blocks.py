@@ -15,20 +15,21 @@ from kvfold.storage.histories import clean_pages, describe_history, page_fill
 BLOCK_TOKENS = 512
 
 
-def make_block(histories: Mapping[int, History], start: int, length: int, clipped: int) -> tuple[Contents, int]:
+def make_block(histories: list[History], start: int, length: int, clipped: int) -> tuple[Contents, int]:
     """The block that begins at `start` of `length` tokens, and where it stops. A page that it shares with the
     block before it is in both."""
-    lead = next((history.spec.lead_tokens for history in histories.values()), 0)
+    lead = next((history.spec.lead_tokens for history in histories), 0)
     stop = min(lead + (max(start - lead, 0) // BLOCK_TOKENS + 1) * BLOCK_TOKENS, length)
     contents = Contents({"layers": {}})
-    for layer, history in histories.items():
-        contents.manifest["layers"][str(layer)], clipped = describe_history(history, clipped), 0
+    for history in histories:  # all its layers at once, which takes a fraction of the calls
+        for layer in history.layers:
+            contents.manifest["layers"][str(layer)], clipped = describe_history(history, clipped), 0
         for part, segment, columns, tokens in _parts(history, start, stop):
             ids = segment.table.ids[:, columns]
             fill = page_fill(np.full(len(ids), tokens), segment.pool.allocator.page_tokens)[:, columns]
-            contents.add(
-                f"layers.{layer}.{part}", clean_pages(segment.pool, ids.ravel(), fill.ravel()).unflatten(0, ids.shape)
-            )
+            pages = clean_pages(segment.pool, ids.ravel(), fill.ravel()).unflatten(0, ids.shape)
+            for layer in history.layers:
+                contents.add(f"layers.{layer}.{part}", pages[history.streams_of(layer)])
     return contents, stop
 
 

@@ -49,8 +49,8 @@ def load_prefix(branch: Branch, tokens: Tokens, settings: Settings, devices: Dev
 
 def store_prefix(branch: Branch, model_name: str, sequence: Sequence, earlier: Iterable[Sequence]) -> bool:
     """`earlier` are prefixes of `sequence` to resume from. Returns whether anything was new."""
-    settings, layers = sequence.settings, sequence.by_layer()
-    histories = {layer: layers[layer] for layer in paged_layers(settings)}
+    settings, layers = sequence.settings, paged_layers(sequence.settings)
+    histories = [history for history in sequence.histories if history.layers[0] in layers]
 
     def block(start: int) -> tuple[Contents, int]:
         contents, stop = make_block(histories, start, sequence.length, sequence.clipped)
@@ -62,7 +62,7 @@ def store_prefix(branch: Branch, model_name: str, sequence: Sequence, earlier: I
     if needs_state(settings) or sequence.shifts or any(history.recent.longest for history in sequence.histories):
         for point in (*earlier, sequence):
             if not branch.has_state(point.length):
-                add_rows(contents := Contents(), settings, Rows([_without_past(point)], point.length), histories)
+                add_rows(contents := Contents(), settings, Rows([_without_past(point)], point.length), layers)
                 branch.add_state(point.length, contents)
                 is_new = True
     branch.touch()
