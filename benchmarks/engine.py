@@ -31,7 +31,7 @@ def configure(parser: Any) -> None:
     parser.add_argument("--requests", type=int, default=1000, help="for each kind of model")
 
 
-def conversations(layers: int) -> list[object]:
+def conversations(layers: int) -> list[str]:
     shape = {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 64, "hidden_size": 48}
     model = build("llama", num_hidden_layers=layers, **shape).bfloat16()
     with kvfold.Engine(model, setting="int4", max_bytes=LIMIT * layers // LAYERS) as engine:
@@ -41,10 +41,10 @@ def conversations(layers: int) -> list[object]:
             reused = [result.usage.reused_tokens for result in results]
             turns = [x + result.choices[0].token_ids + [1] * 9 for x, result in zip(turns, results, strict=True)]
         stats = engine.stats()
-    return [stats.prefixes, min(reused), f"{stats.used_bytes * LAYERS / layers / 1e6:,.0f}"]
+    return [str(stats.prefixes), f"{min(reused):,}", f"{stats.used_bytes * LAYERS / layers / 1e6:,.0f}"]
 
 
-def soak(family: str, count: int) -> list[object]:
+def soak(family: str, count: int) -> list[str]:
     (stock, model), stems = pair(family), [prompt(130, seed=seed)[0].tolist() for seed in range(3)]
     prompts = [stem[:cut] + [tail] * tail for stem in stems for cut in (3, 63, 130) for tail in (1, 20)]
     expected = [generate(stock, torch.tensor([x]), new=10)[0][0, len(x) :].tolist() for x in prompts]

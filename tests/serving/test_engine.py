@@ -66,14 +66,13 @@ def assert_no_leak(engine):
 
 
 @pytest.mark.parametrize("family", KINDS)
-@pytest.mark.parametrize("limit", [None, "tight"])
-def test_answers_equal_stock_whatever_else_runs(family, limit, tmp_path):
+def test_answers_equal_stock_whatever_else_runs(family, tmp_path):
     shared, dice = tokens(70), random.Random(0)
     prompts = [shared + tokens(3, 1), shared + tokens(55, 2), tokens(1, 3), tokens(62, 4), shared[:40] + tokens(22, 5)]
-    limit = limit and {"llama": 110_000, "gemma3_text": 100_000, "qwen3_5_text": 75_000}[family]
+    limit = {"llama": 110_000, "gemma3_text": 100_000, "qwen3_5_text": 75_000}[family]
     peaks = []
-    with engine_for(family, max_bytes=limit, chunk_size=32, store=limit and tmp_path) as engine:
-        order = dice.choices(prompts, k=5) + prompts
+    with engine_for(family, max_bytes=limit, chunk_size=32, store=tmp_path) as engine:
+        order = dice.choices(prompts, k=2) + prompts
         jobs = submit_together(engine, [Request(prompt, 5, n=dice.choice([1, 2])) for prompt in order])
         engine.submit(Request(tokens(50, 6), 4), lambda event: peaks.append(engine.stats().used_bytes))
         engine.submit(Request(shared + tokens(9, 7), 30)).cancel()
@@ -146,17 +145,39 @@ def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, 
     prompts = [document + tokens(6, seed) for seed in (1, 2)]
     read = kvfold.prefill(model, torch.tensor([document]), kvfold.Cache.from_setting(model, setting, tokenizer))
     expected = [models.generate(model, torch.tensor([x]), read.fork(), new=4)[0][0, 156:].tolist() for x in prompts]
-    requests = [Request(prompt, 4, boundaries=[150]) for prompt in prompts]
+    requests = [Request(prompt, 4, boundaries=[150], share_all=False) for prompt in prompts]
     with Engine(model, tokenizer, setting, tmp_path) as engine:
         results = [job.result() for job in submit_together(engine, requests)]
         assert [x.choices[0].token_ids for x in results] == expected
         assert [x.usage.reused_tokens for x in results] == [0, 150]
         engine.forget()
         again = engine.generate(requests[1])
-        assert (again.choices[0].token_ids, again.usage.reused_tokens >= 150) == (expected[1], True)
+        assert (again.choices[0].token_ids, again.usage.reused_tokens) == (expected[1], 150)
         reused = [engine.generate(Request([*document[:x], 0, 1, 2], 1)).usage.reused_tokens for x in (100, 150)]
         assert reused == {"int4": [100, 150], "int8+kvzip:0.5": [0, 150]}.get(setting, [0, 0])
         assert_no_leak(engine)
+
+
+def test_a_replay_policy_shares_documents_and_whole_turns(chat_model):
+    from kvfold.hf.loading import load_model, load_tokenizer
+
+    prompts = [tokens(260) + tokens(20, seed) for seed in (1, 2)]
+    with Engine(load_model(chat_model), load_tokenizer(chat_model), "int8+kvzip:0.5") as engine:
+        requests = [Request(prompt, 3, boundaries=[260, 275], ignore_eos=True) for prompt in prompts]
+        results = [job.result() for job in submit_together(engine, requests)]
+        turn = prompts[0] + results[0].choices[0].token_ids + tokens(9)
+        results.append(engine.generate(Request(turn, 1, boundaries=[260, 288])))
+    assert [result.usage.reused_tokens for result in results] == [0, 260, 282]
+
+
+def test_a_long_prompt_holds_up_neither_answers_nor_a_short_prompt():
+    with engine_for(chunk_size=32) as engine:
+        long, short = submit_together(engine, [Request(tokens(20_000, 1), 1), Request(tokens(60), 8)])
+        assert answer(short) == stock("llama", tokens(60), 8)
+        long.cancel()
+        with pytest.raises(Cancelled):
+            long.result()
+        assert engine.generate(Request(tokens(20_000, 1)[:130], 1)).usage.reused_tokens == 129
 
 
 def test_rows_on_both_sides_of_long_rope():

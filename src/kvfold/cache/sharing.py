@@ -29,12 +29,17 @@ def needs_state(settings: "Settings") -> bool:
     return len(paged_layers(settings)) < len(model.windows) + len(model.recurrent) or settings.projections is not None
 
 
-def shortest_usable(settings: "Settings", length: int) -> int:
-    """The shortest prefix that a prompt of `length` tokens may continue from."""
+def can_extend(settings: "Settings") -> bool:
+    """Whether a longer prompt may go on from another. Most policies choose with their prompt's end in view."""
     from kvfold.policies import ReplayPolicy
 
-    if settings.compressed and (settings.prune or not isinstance(settings.evict, ReplayPolicy)):
-        return length  # what was dropped was chosen with the end of that prompt in view
+    return not settings.compressed or (not settings.prune and isinstance(settings.evict, ReplayPolicy))
+
+
+def shortest_usable(settings: "Settings", length: int) -> int:
+    """The shortest prefix that a prompt of `length` tokens may continue from."""
+    if not can_extend(settings):
+        return length
     switch = settings.model.rope_switch
     return switch + 1 if switch is not None and length > switch else 1
 

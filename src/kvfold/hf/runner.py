@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvfold.cache.history import History
 from kvfold.cache.sequence import Sequence
 from kvfold.errors import UnsupportedModel
 from kvfold.hf.attach import attach
@@ -32,12 +33,21 @@ class Runner:
         self.vocabulary: int = text_config(model).vocab_size
         # Past its base, dynamic RoPE depends on the other rows of a step.
         self.context = self.settings.model.rope_base or self.settings.model.context
-        # The least that a token adds to a sequence before any policy acts on it.
-        self.token_bytes = sum(
-            len(x.held) * x.spec.body.allocator.page_bytes // x.spec.body.allocator.page_tokens
-            for x in self.settings.empty_histories(probe(self.model))
-            if not (x.spec.window or self.settings.has_budget)
+        self._empty = self.settings.empty_histories(probe(self.model))
+
+    def least_bytes(self, tokens: int) -> int:
+        """What a prompt of so many tokens takes at the least, before any policy acts on it."""
+        whole = [] if self.settings.has_budget else [x for x in self._empty if not x.spec.window]
+        return sum(_page_bytes(x) * (tokens // x.spec.body.allocator.page_tokens) for x in whole)
+
+    def likely_bytes(self, tokens: int) -> int:
+        """What a sequence takes for reading so many more, with a page of its own to write in."""
+        budget = self.settings.evict.budget if self.settings.evict else None
+        held = (
+            min(tokens, x.spec.window or budget or tokens) // x.spec.body.allocator.page_tokens for x in self._empty
         )
+        pages = sum(_page_bytes(x) * (count + 1) for x, count in zip(self._empty, held, strict=True))
+        return pages + 2 * self.settings.snapshots.row_bytes  # a step holds the old recurrent state and the new
 
     def media(self, prompt: Any, model_inputs: Mapping[str, Any] | None) -> MediaPrompt | None:
         """Checks a prompt's images against its placeholders. Plain text gives None."""
@@ -53,3 +63,8 @@ class Runner:
         sequence, changes = plan_changes(replayed(self.model, sequence))
         apply_changes(sequences := [sequence], 0, changes)
         return sequences[0]
+
+
+def _page_bytes(history: History) -> int:
+    """Of one page for each of its streams."""
+    return len(history.held) * history.spec.body.allocator.page_bytes

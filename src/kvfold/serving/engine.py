@@ -63,7 +63,7 @@ class Engine:
         runner, scheduler = self._runner, self._scheduler
         self._check_open()
         request = checked(request, runner.vocabulary, runner.context, self._tokenizer is not None)
-        if len(request.prompt) * runner.token_bytes > scheduler.memory.limit:
+        if runner.least_bytes(len(request.prompt)) > scheduler.memory.limit:
             raise too_large(scheduler.memory.limit)
         grammar = self._grammars.compile(request)
         media = runner.media(request.prompt, request.model_inputs)

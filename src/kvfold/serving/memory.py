@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes, unpaged_parts
-from kvfold.cache.sharing import needs_state, shared_tokens, shortest_usable
+from kvfold.cache.sharing import can_extend, needs_state, shared_tokens
 from kvfold.errors import OutOfPages
 from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.runner import Runner
@@ -37,7 +37,7 @@ class Memory:
         self, runner: Runner, disk: Disk | None, limit: int, running: list[Row], wake: Callable[[], None]
     ) -> None:
         self.idle, self.disk, self.limit = LivePrefixes(), disk, limit
-        self._settings, self._token_bytes = runner.settings, runner.token_bytes
+        self._settings, self._likely_bytes = runner.settings, runner.likely_bytes
         self._running, self._wake = running, wake
         self._budget = self._settings.pools.budget
         self._budget.limit = limit
@@ -75,7 +75,7 @@ class Memory:
             return
         if settings.compressed and not is_boundary:
             # A turn after a document that later prompts may extend. The store takes only documents.
-            if row.length < row.prompted or shortest_usable(settings, row.length + 1) > row.length:
+            if row.length < row.prompted or not can_extend(settings):
                 return
             saves = False
         if sequence.recurrent:
@@ -99,13 +99,12 @@ class Memory:
         reused = found.length if found else 0
         if self._follow(row, reused):
             return True
-        needed = (row.total - reused) * self._token_bytes
-        if not self._has_room(needed, found):
+        if not self._has_room(self._likely_bytes(row.total - reused), found):
             return False
         shortest = max(row.shortest, reused + (1 if self._settings.compressed else PAGE_TOKENS) if reused else 1)
         if self.disk is not None and row.loading is None and shortest <= len(tokens):
             del found, live
-            self.trim(min(len(tokens) * self._token_bytes, self.limit))
+            self.trim(self._likely_bytes(len(tokens)))
             row.loading = self.disk.load(row.key, tokens, shortest, self._wake)
             return True
         if needs_state(self._settings):
@@ -125,16 +124,17 @@ class Memory:
             if other.key == row.key and other.length < other.prompted:
                 shared = shared_tokens(other.tokens[: other.prompted], tokens)
                 if settings.compressed:
-                    shared = other.document if shared >= other.document else 0
+                    shared = max((x for x in other.boundaries if x <= shared), default=0)
                 if shared >= least and shared > other.length:
                     row.leader, row.awaited, least = other, shared, shared + 1
-        if row.leader is not None and needs_state(settings):
+        if row.leader is not None and needs_state(settings) and not settings.compressed:
             row.leader.stops.add(row.awaited)
         return row.leader is not None
 
     def _has_room(self, needed: int, found: Sequence | None) -> bool:
         """Beside the prompts of the rows that have begun. A row with no company always tries."""
-        needed += sum(row.total - row.length for row in self._running if row.sequence) * self._token_bytes
+        reading = (row for row in self._running if row.sequence and row.length < row.prompted)
+        needed += sum(self._likely_bytes(row.total - row.length) for row in reading)
         sequences = [row.sequence for row in self._running if row.sequence]
         if not sequences or self.used + needed <= self.limit:
             return True

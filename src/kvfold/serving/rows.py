@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
 from kvfold.cache.settings import Settings
-from kvfold.cache.sharing import needs_state, shortest_usable
+from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.media import MediaPrompt
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
 from kvfold.serving.job import Job
@@ -18,6 +18,7 @@ from kvfold.serving.sampling import Sampler, logprobs_of
 from kvfold.serving.text import TextStream
 from kvfold.storage.prefixes.entries import checkpoints
 
+_NEAR_THE_END = 16  # a boundary so close to a prompt's end saves a checkpoint there
 _SCORED_CHUNK = 256  # with `echo`, each token of a chunk has logits for the whole vocabulary
 
 
@@ -65,13 +66,24 @@ class Row:
         self.key = self.request.cache_salt, self.is_long
         # Policies treat generated tokens otherwise than a prompt's, so those are fed again one by one.
         self.prompted = max(len(self.request.prompt), self._first_stop) if settings.compressed else total
-        self.stops = {min(x, len(self.request.prompt) - 1) for x in self.request.boundaries} - {0}
-        self.document = 0  # what the policies compress as one text
-        if settings.compressed:
-            self.document = max(max(self.stops, default=self.prompted - 1), self._first_stop * self.is_long)
-            self.stops = {self.document}
-        self.boundaries = set(self.stops)
         self._begun = 0
+        self.boundaries = self._boundaries_after(0)
+        self.stops = set(self.boundaries)  # the lengths at which its sequence is kept for others
+
+    def _boundaries_after(self, reused: int) -> set[int]:
+        """Where one text ends and the next begins. The policies compress each as a document, but for a short last."""
+        settings, last = self._settings, len(self.request.prompt) - 1
+        given = sorted({min(x, last) for x in self.request.boundaries} - {0})
+        if not settings.compressed:  # where pages are all that there is, any prefix can be cut out later
+            return set(given) if needs_state(settings) or not self.request.share_all else set()
+        ends = [max(x, self._first_stop * self.is_long) for x in given or [self.prompted - 1]]
+        if not can_extend(settings):
+            return {ends[-1]}
+        chosen = [reused]
+        for end in ends:
+            if end - chosen[-1] >= DOCUMENT_TOKENS:  # as in the store, less is a question
+                chosen.append(end)
+        return set(chosen) - {0} or {ends[-1]}
 
     @property
     def total(self) -> int:
@@ -91,11 +103,16 @@ class Row:
         most = self.total - 1 if self.work.scores is None else len(self.work.scores) - 1
         if not self.request.share_all:
             most = min(most, max(self.request.boundaries, default=0))
-        return self.tokens[: min(most, self.document) if self._settings.compressed else most]
+        return self.tokens[: most if can_extend(self._settings) else min(most, self.document)]
+
+    @property
+    def document(self) -> int:
+        """Where the last boundary is."""
+        return max(self.boundaries, default=0)
 
     @property
     def shortest(self) -> int:
-        return max(shortest_usable(self._settings, self.document or self.total), self._first_stop)
+        return max(shortest_usable(self._settings, self.document), self._first_stop)
 
     @property
     def has_crossed_switch(self) -> bool:
@@ -107,11 +124,13 @@ class Row:
         self.sequence = (self.work.media.placed(found) if self.work.media else found) if found else Sequence(settings)
         self._begun = reused = self.length
         if settings.compressed:
-            if reused and self.document - reused < DOCUMENT_TOKENS:  # as in the store, so little is a question
-                self.document, self.stops, self.boundaries = reused, set(), set()
+            self.boundaries = self._boundaries_after(reused)
+            self.stops = set(self.boundaries)
         elif needs_state(settings):
-            last = len(self.request.prompt) - 1 if self.request.share_all else max(self.boundaries, default=0)
-            self.stops |= {*checkpoints(settings, reused, known, last), last}
+            last = len(self.request.prompt) - 1 if self.request.share_all else self.document
+            if not (self.boundaries and last - self.document < _NEAR_THE_END and self.request.n == 1):
+                self.stops.add(last)
+            self.stops.update(checkpoints(settings, reused, known, last))
 
     def next_feed(self, chunk_size: int) -> Feed:
         feed = self._next_tokens(chunk_size)

@@ -107,21 +107,21 @@ class Scheduler:
                 row.work.job.emit(Started(usage))
 
     def _choose_rows(self) -> list[Row]:
-        """Every row that decodes, the oldest that reads, and any others whose chunks keep the step short.
+        """Every row that decodes, and as many that read as keep the step short.
 
         A chunk is never cut to fit, since in a lossy setting an answer would then depend on the other requests.
         """
-        rows, room, is_first = [], self._chunk_size * 3 // 2, True
-        for row in self.running:
-            if row.sequence is None:
-                continue
-            if row.length < row.prompted:
-                count = len(row.next_feed(self._chunk_size).ids) // TOKEN_BYTES
-                if count > room and count > 1 and not is_first:
-                    continue
-                room, is_first = room - count, False
-            rows.append(row)
-        return rows
+        reading = [row for row in self.running if row.sequence and row.length < row.prompted]
+        if self.counts.steps % 2:  # in turns with the oldest, so that no long prompt holds up a short one or starves
+            reading.sort(key=lambda row: row.prompted - row.length)
+        room, left_out = self._chunk_size * 3 // 2, set()
+        for row in reading:
+            count = len(row.next_feed(self._chunk_size).ids) // TOKEN_BYTES
+            if count > max(room, 1) and row is not reading[0]:
+                left_out.add(row)
+            else:
+                room -= count
+        return [row for row in self.running if row.sequence and row not in left_out]
 
     def _step(self, rows: list[Row]) -> None:
         if (outcome := self._despite_pressure(rows, self._run)) is None:
@@ -241,6 +241,7 @@ class Scheduler:
         for row in [row for row in self.running if row.work is work]:
             self._leave(row, keeps=is_cancelled)
         self._waiting = deque(row for row in self._waiting if row.work is not work)
+        self._is_full = False  # it may have been the one that found no room
         self.counts.cancelled += is_cancelled
         self.counts.failed += not is_cancelled
         self._end(work, Failed(_bare(error)))
