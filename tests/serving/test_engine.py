@@ -123,6 +123,18 @@ def test_a_new_prefix_is_read_once_and_turns_outlive_a_restart(family, tmp_path)
         assert (third.usage.reused_tokens, third.choices[0].token_ids) == (86, stock(family, turn))
 
 
+def test_idle_prefixes_give_way_to_what_the_store_has_and_not_to_a_look_up(tmp_path):
+    def reused(prompt):
+        engine.flush()
+        return engine.generate(Request(prompt, 1)).usage.reused_tokens
+
+    with engine_for(store=tmp_path, max_bytes=230_000) as engine:  # six pages of 64 tokens, and a little
+        assert [reused(tokens(count, seed)) for count, seed in [(256, 1), (256, 2), (257, 1)]] == [0, 0, 256]
+        for path in tmp_path.rglob("*.block"):
+            path.unlink()
+        assert reused(tokens(330, 1)) == 257
+
+
 def test_a_store_that_hangs_holds_up_no_answer(tmp_path, monkeypatch):
     store, gate = kvfold.PrefixStore(tmp_path), threading.Event()
     create = store._location.create

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -19,9 +20,14 @@ from kvfold.storage.prefixes.entries import load_prefix
 from kvfold.storage.prefixes.tree import Branch
 
 Key = tuple[str | None, bool]  # the salt, and whether the prompt is past the switch of long RoPE
-Loaded = tuple[Sequence | None, int]  # and where the prompt leaves the stored ones
 
 _LONGEST_BACKLOG = 256
+
+
+class Loaded(NamedTuple):
+    sequence: Sequence | None = None
+    known: int = 0  # where the prompt leaves the stored ones
+    lacks_room: bool = False
 
 
 class Disk:
@@ -87,15 +93,15 @@ class Disk:
 
     @torch.no_grad()
     def _load(self, key: Key, tokens: Tokens, shortest: int) -> Loaded:
+        branch = self._branch(key, tokens)
         try:
             with self._store._or_warn("read"):
-                branch = self._branch(key, tokens)
-                return load_prefix(branch, tokens, self._settings, self._devices, shortest), branch.length
+                return Loaded(load_prefix(branch, tokens, self._settings, self._devices, shortest), branch.length)
         except (OutOfPages, torch.OutOfMemoryError):
-            pass
+            return Loaded(None, branch.length, True)
         except Exception as error:
             self._warn("read", error)
-        return None, 0
+        return Loaded()
 
     @torch.no_grad()
     def _write_backlog(self) -> None:

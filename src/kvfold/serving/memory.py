@@ -14,9 +14,10 @@ from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.runner import Runner
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.prefixes import LivePrefixes
-from kvfold.serving.disk import Disk
+from kvfold.serving.disk import Disk, Loaded
 from kvfold.serving.rows import Row
 
+_LOADS = 3  # for one row, since the others may take the room that was made for it
 _WORTH_WAITING = 32  # tokens that a row must gain by waiting for another to read them
 
 
@@ -93,19 +94,21 @@ class Memory:
         row.leader, tokens = None, row.reusable
         peers = [other for other in self._running if other.key == row.key and other is not row]
         live = [] if self._settings.compressed else [other.sequence for other in peers if other.sequence]
-        loaded, known = row.loading.result() if row.loading else (None, 0)
+        loaded, known, lacks_room = row.loading.result() if row.loading else Loaded()
         found = self.idle.find(row.key, tokens, row.shortest, live)
         found = loaded if loaded and loaded.length > (found.length if found else 0) else found
         reused = found.length if found else 0
         if self._follow(row, reused):
             return True
-        if not self._has_room(self._likely_bytes(row.total - reused), found):
+        row.claimed = self._likely_bytes(row.total - reused)
+        if not self._has_room(row, found):
             return False
         shortest = max(row.shortest, reused + (1 if self._settings.compressed else PAGE_TOKENS) if reused else 1)
-        if self.disk is not None and row.loading is None and shortest <= len(tokens):
-            del found, live
-            self.trim(self._likely_bytes(len(tokens)))
-            row.loading = self.disk.load(row.key, tokens, shortest, self._wake)
+        if self.disk is not None and shortest <= len(tokens) and (not row.loads or (lacks_room and row.loads < _LOADS)):
+            if lacks_room:  # only now is it known that the store has something worth the idle prefixes
+                self.trim(self._likely_bytes(known))
+                self._budget.limit = max(self.limit - self._unpaged(), 0)
+            row.loading, row.loads = self.disk.load(row.key, tokens, shortest, self._wake), row.loads + 1
             return True
         if needs_state(self._settings):
             matches = (shared_tokens(other.tokens, tokens) for other in peers)
@@ -131,14 +134,17 @@ class Memory:
             row.leader.stops.add(row.awaited)
         return row.leader is not None
 
-    def _has_room(self, needed: int, found: Sequence | None) -> bool:
-        """Beside the prompts of the rows that have begun. A row with no company always tries."""
-        reading = (row for row in self._running if row.sequence and row.length < row.prompted)
-        needed += sum(self._likely_bytes(row.total - row.length) for row in reading)
-        sequences = [row.sequence for row in self._running if row.sequence]
-        if not sequences or self.used + needed <= self.limit:
+    def _has_room(self, row: Row, found: Sequence | None) -> bool:
+        """Beside the rows that have begun, and older ones that are loading. A row with no company always tries."""
+        begun = [other.sequence for other in self._running if other.sequence]
+        loading = [other.claimed for other in self._running[: self._running.index(row)] if other.loading]
+        unread = (
+            other.total - other.length for other in self._running if other.sequence and other.length < other.prompted
+        )
+        needed = row.claimed + sum(loading) + sum(map(self._likely_bytes, unread))
+        if not (begun or loading) or self.used + needed <= self.limit:
             return True
-        return total_bytes([*sequences, *filter(None, [found])]) + needed <= self.limit
+        return total_bytes([*begun, *filter(None, [found])]) + needed <= self.limit
 
     def _unpaged(self) -> int:
         settings = self._settings

@@ -12,6 +12,7 @@ from kvfold.cache.settings import Settings
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.media import MediaPrompt
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
+from kvfold.serving.disk import Loaded
 from kvfold.serving.job import Job
 from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
 from kvfold.serving.sampling import Sampler, logprobs_of
@@ -48,7 +49,7 @@ class Row:
     ) -> None:
         self.work, self.request, self.choice, self.ids = work, work.job.request, choice, work.ids
         self._settings, self._sampler, self._text, self._end_tokens = settings, sampler, text, end_tokens
-        self.loading: Future[tuple[Sequence | None, int]] | None = None
+        self.loading: Future[Loaded] | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -57,7 +58,8 @@ class Row:
         if self.loading is not None:
             self.loading.cancel()
         self.sequence: Sequence | None = None
-        self.loading = None
+        self.loading, self.loads = None, 0
+        self.claimed = 0  # the bytes that it is likely to take once it has loaded
         self.leader: Row | None = None  # it is reading `awaited` tokens that this row needs too
         self.awaited = 0
         # Past its switch, long RoPE gives every token other keys, and the first pass has to reach that far.
