@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import kvfold
 
-FORMATS = ["int4", "int8", "fp8_e4m3", "fp8_e5m2", "exact"]
+FORMATS = ["int4", "int4,int2", "int8", "fp8_e4m3", "fp8_e5m2", "exact"]
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,8 @@ def main() -> None:
     contenders = {} if options.no_peers else peers(q, k, v, options.layers)
     peer_names, errors = list(contenders), {}
     for format in FORMATS:
-        kv = kvfold.PagedKVCache(options.layers, options.kv_heads, options.head_dim, format, dtype=torch.bfloat16)
+        pair = format.split(",")[0], format.split(",")[-1]
+        kv = kvfold.PagedKVCache(options.layers, options.kv_heads, options.head_dim, pair, dtype=torch.bfloat16)
         seq = kv.allocate_sequence()
         for layer in layers:
             kv.append(layer, seq, k, v)

@@ -90,6 +90,19 @@ def build(family, implementation="eager", **overrides):
     return hf.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
 
 
+@torch.no_grad()
+def with_outlying_keys(model, channels, gain=16.0):
+    """Multiplies some channels of every head's keys, and divides the queries'. Whole RoPE pairs change no logit."""
+    for module in model.modules():
+        for side, factor in (("k", gain), ("q", 1 / gain)) if hasattr(module, "k_proj") else ():
+            part = getattr(module, f"{side}_norm", None) or getattr(module, f"{side}_proj")
+            offset = int(type(part).__name__.startswith(("Gemma3", "Qwen3_5")))  # these add 1 to the weight
+            for x in part.parameters():
+                rows = x.view(-1, module.head_dim, *x.shape[1:])
+                rows[:, channels] = (rows[:, channels] + offset) * factor - offset
+    return model
+
+
 @cache
 def pair(family):
     """A stock eager model and its attached twin. Tests must not change them."""

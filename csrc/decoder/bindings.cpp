@@ -81,7 +81,8 @@ Turns turns_of(const DecoderBlock& block, const Operand& cos, const Operand& sin
   return {rows_of(cos, width), tokens_of(sin, count, width), count, int(width)};
 }
 
-void attend(const DecoderBlock& block, Step& step, int64_t tokens, const Rows& input, const Turns& turns, const Rows& output) {
+void attend(const DecoderBlock& block, Step& step, int64_t tokens, const Rows& input, const Turns& turns, const float* gains,
+            const Rows& output) {
   const int64_t size = input.channel_stride, head = size * block.head_width, query = head * block.heads, key = head * block.kv_heads;
   const std::unique_ptr<uint8_t[]> memory(new uint8_t[tokens * 2 * (query + key)]);
   const auto part = [&](int64_t offset, int64_t stride, int heads) {
@@ -89,32 +90,43 @@ void attend(const DecoderBlock& block, Step& step, int64_t tokens, const Rows& i
   };
   const Tokens keys = part(0, key, block.kv_heads), values = part(key, key, block.kv_heads);
   const Step::Asking asking{part(2 * key, query, block.heads), part(2 * key + query, query, block.heads), nullptr};
-  project(block, tokens, input, turns, {asking.queries.first, keys.first, values.first});
+  project(block, tokens, input, turns, gains, {asking.queries.first, keys.first, values.first});
   Call call(block.softmax);
   step.run(call, block.layer, keys, values, true, &asking);
   finish(block, tokens, asking.output.first, input, output);
 }
 
-// The blocks one after another. Those with attention read and write the step's pages.
-void run_blocks(const nb::tuple& given, Step* step, const Operand& input, const Result& output, nb::handle cos, nb::handle sin) {
+// The blocks one after another. Those with attention read and write the step's pages. `key_gains` is by layer.
+void run_blocks(const nb::tuple& given, Step* step, const Operand& input, const Result& output, nb::handle cos, nb::handle sin,
+                const nb::dict& key_gains) {
   const Operand cosines = optional<Operand>(cos), sines = optional<Operand>(sin);
-  std::vector<std::pair<const DecoderBlock*, Turns>> blocks;
+  struct Planned {
+    const DecoderBlock* block;
+    Turns turns;
+    Array<float, 2> gains;
+  };
+  std::vector<Planned> blocks;
   int64_t tokens = 0;
   double operations = 0;
   for (nb::handle each : given) {
     const DecoderBlock& block = nb::cast<const BoundBlock&>(each, false);
     tokens = count_tokens(block, input);
     require(block.layer < 0 || step, "attention needs a step");
-    blocks.push_back({&block, block.layer < 0 ? Turns{} : turns_of(block, cosines, sines, tokens)});
+    const nb::int_ layer(block.layer);
+    auto gains = key_gains.contains(layer) ? Array<float, 2>(nb::object(key_gains[layer])) : Array<float, 2>();
+    require(!gains.is_valid() || (gains.shape(0) == size_t(block.kv_heads) && gains.shape(1) == size_t(block.head_width)),
+            "key gains must be [KV heads, head width]");
+    blocks.push_back({&block, block.layer < 0 ? Turns{} : turns_of(block, cosines, sines, tokens), std::move(gains)});
     operations += block.operations(tokens) + (block.layer < 0 ? 0 : 1e6);
   }
   require(!blocks.empty(), "there are no blocks");
-  Rows from = rows_of(input, blocks[0].first->width);
-  const Rows to = tokens_of(output, tokens, blocks[0].first->width);
+  Rows from = rows_of(input, blocks[0].block->width);
+  const Rows to = tokens_of(output, tokens, blocks[0].block->width);
   nb::gil_scoped_release unlocked;
   with_team(operations, [&] {
-    for (const auto& [block, turns] : blocks) {
-      block->layer < 0 ? run_mlp(*block, tokens, from, to) : attend(*block, *step, tokens, from, turns, to);
+    for (const auto& [block, turns, gains] : blocks) {
+      if (block->layer < 0) run_mlp(*block, tokens, from, to);
+      else attend(*block, *step, tokens, from, turns, gains.is_valid() ? &gains(0) : nullptr, to);
       from = to;
     }
   });
@@ -128,7 +140,7 @@ void project_block(const BoundBlock& block, const Operand& input, const Operand&
   const Rows from = rows_of(input, block.width);
   const Rows to[3] = {tokens_of(queries, tokens, block.outward.inputs), tokens_of(keys, tokens, narrow), tokens_of(values, tokens, narrow)};
   nb::gil_scoped_release unlocked;
-  with_team(block.operations(tokens), [&] { project(block, tokens, from, turns, to); });
+  with_team(block.operations(tokens), [&] { project(block, tokens, from, turns, nullptr, to); });
 }
 
 void finish_block(const BoundBlock& block, const Operand& attended, const Operand& input, const Result& output) {
@@ -149,7 +161,7 @@ void bind_decoder(nb::module_& module) {
            "keys"_a.noconvert(), "values"_a.noconvert())
       .def("finish", finish_block, "attended"_a.noconvert(), "input"_a.noconvert(), "output"_a.noconvert());
   module.def("run_blocks", run_blocks, "blocks"_a, "step"_a.none(), "input"_a.noconvert(), "output"_a.noconvert(), "cos"_a.none(),
-             "sin"_a.none());
+             "sin"_a.none(), "key_gains"_a);
 }
 
 }  // namespace kvfold

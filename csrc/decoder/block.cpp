@@ -106,7 +106,8 @@ void run_mlp(const DecoderBlock& block, int64_t tokens, const Rows& input, const
   });
 }
 
-void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const Turns& turns, const Rows (&targets)[3]) {
+void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const Turns& turns, const float* gains,
+             const Rows (&targets)[3]) {
   const Pass pass(block, tokens);
   const TokenKernels& kernels = pass.build.token;
   const int width = block.head_width;
@@ -127,6 +128,11 @@ void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const
             kernels.normalise(kind ? block.key_norm : block.query_norm, width, x);
             std::fill(x + width, x + padded(width), 0.0f);  // a head that is not finite leaves NaN there
             kernels.turn(cos, sin, turns.width, x);
+            if (gains) {
+              const float* own = gains + int64_t(kind ? head : head / (block.heads / block.kv_heads)) * width;
+              if (kind) for (int c = 0; c < width; ++c) x[c] /= own[c];
+              else for (int c = 0; c < width; ++c) x[c] *= own[c];
+            }
           }
           kernels.write(to, head, first + row, width, x);
         }

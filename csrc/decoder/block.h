@@ -34,8 +34,10 @@ struct Turns {
 };
 
 // Rows here hold all of a token's heads, one after another. `output` may be `input`.
+// `gains` is null or [KV heads, head width], as in `kvfold.formats.gains`.
 void run_mlp(const DecoderBlock& block, int64_t tokens, const Rows& input, const Rows& output);  // or a norm alone
-void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const Turns& turns, const Rows (&queries_keys_values)[3]);
+void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const Turns& turns, const float* gains,
+             const Rows (&queries_keys_values)[3]);
 void finish(const DecoderBlock& block, int64_t tokens, const Rows& attended, const Rows& input, const Rows& output);
 
 }  // namespace kvfold

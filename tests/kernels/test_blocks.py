@@ -112,7 +112,7 @@ def test_a_call_is_checked(decoder):
         lambda: decoder.run((mlp,), x[..., :4].contiguous()),
         lambda: decoder.run((mlp,), x[:, :0]),
         lambda: decoder.run((block,), x, None, (table, table)),
-        lambda: _native.run_blocks((mlp,), None, x, x[:, :2], None, None),
+        lambda: _native.run_blocks((mlp,), None, x, x[:, :2], None, None, {}),
         lambda: decoder.project(block, HEADS, x, (table[:2], table[:2])),
         lambda: decoder.project(block, HEADS, x, (table, table[:1])),
         lambda: decoder.project(block, HEADS, x, (torch.ones(3, 6),) * 2),

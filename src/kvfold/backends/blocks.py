@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kvfold.formats.gains import KeyGains
+
 
 class Matrix(NamedTuple):
     weight: Tensor  # [outputs, inputs], or as `formats.weights` packs it
@@ -63,9 +65,9 @@ class Decoder(Protocol):
         """It reads the block's own tensors from then on. Raises ValueError or TypeError if it cannot."""
 
     def run(
-        self, blocks: tuple[Any, ...], x: Tensor, step: Any = None, rope: tuple[Tensor, Tensor] | None = None
+        self, blocks: tuple[Any, ...], x: Tensor, step: Any = None, rope: tuple[Tensor, Tensor] | None = None, gains: KeyGains | None = None
     ) -> Tensor:
-        """Bound blocks in order. Attention appends to the pages of a prepared `step`."""
+        """Bound blocks in order. Attention appends to the pages of a prepared `step`, after the key `gains`."""
 
     def project(self, block: Any, heads: Attention, x: Tensor, rope: tuple[Tensor, Tensor]) -> list[Tensor]:
         """Queries, keys and values, each [batch, tokens, heads, width], of x [batch, tokens, width]."""

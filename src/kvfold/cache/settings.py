@@ -1,7 +1,7 @@
 """What a model asks of its cache, and how a sequence of it is stored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from kvfold.cache.projection import Projections
 from kvfold.cache.recurrent import SnapshotRule
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.errors import InvalidInput
-from kvfold.formats import Format, parse_format
+from kvfold.formats import CODECS, Format, parse_format
+from kvfold.formats.gains import KeyGains
 from kvfold.policies import Policy, ThinK
 
 
@@ -50,6 +51,7 @@ class Settings:
     projections: Projections | None
     snapshots: SnapshotRule
     compressed: tuple[int, ...]  # the layers that the policies act on: a sliding window bounds a layer already
+    key_gains: KeyGains | None = None
     _empty: dict[Any, tuple[History, ...]] = field(default_factory=dict)
 
     @staticmethod
@@ -91,6 +93,15 @@ class Settings:
             )
         rule = SnapshotRule.of(snapshot_interval, snapshot_bytes, sum(x.nbytes for x in model.recurrent.values()))
         return Settings(model, pools, names, evict, prune, scales, source, projections, rule, compressed)
+
+    @property
+    def takes_gains(self) -> bool:
+        """Only integer keys gain from them, and latents have a basis of their own."""
+        is_integer = self.format[0] != "exact" and CODECS[self.format[0]].is_integer
+        return is_integer and self.projections is None and not self.model.is_latent
+
+    def with_gains(self, gains: KeyGains | None) -> "Settings":
+        return replace(self, key_gains=gains, _empty={})
 
     @property
     def has_budget(self) -> bool:

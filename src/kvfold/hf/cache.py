@@ -19,6 +19,7 @@ from kvfold.checks import whole_number
 from kvfold.errors import CacheFileError, InvalidInput, OutOfPages
 from kvfold.formats import Format, parse_format
 from kvfold.hf.checkpoint import checkpoint_scales
+from kvfold.hf.gains import key_gains
 from kvfold.hf.identity import describe_model, model_difference
 from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import architecture, input_device, layer_devices, pretrained_modules, refuse_prefix_tuning
@@ -72,7 +73,8 @@ class Cache(PassCache):
         fixed: Any = None if isinstance(scales, str) and scales == "dynamic" else scales
         projections = None if latent is None else load_projections(latent)
         options = fixed, source, projections, snapshot_interval, snapshot_bytes
-        self._bind(model, Settings.of(shape, pools, format, evict, prune, *options))
+        settings = Settings.of(shape, pools, format, evict, prune, *options)
+        self._bind(model, settings.with_gains(key_gains(model, shape.windows)) if settings.takes_gains else settings)
 
     @classmethod
     def from_setting(cls, model: nn.Module, setting: str | Setting, tokenizer: Any = None, **options: Any) -> "Cache":

@@ -85,6 +85,7 @@ DECODER_NAMES = {
 }
 # With none of these, it is the embedding, one pair of RoPE tables, the layers and a norm.
 SPECIAL_DECODER_NAMES = {"embedding_multiplier", "use_bidirectional_attention"}
+HALF_TURN_FUNCTION = "rotate_half"  # beside an attention class
 ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 

@@ -139,7 +139,7 @@ def context_length(config: Any) -> int | None:
         return None
     # Gemma 3 was trained with its linear factor, and its length includes that.
     kinds = ("dynamic", "yarn") if config.model_type.startswith("gemma") else ("linear", "dynamic", "yarn")
-    for rope in _rope_settings(config):
+    for rope in rope_settings(config):
         if rope.get("rope_type") in kinds:
             base = rope.get("original_max_position_embeddings") or config.max_position_embeddings
             length = max(length, int(base * (rope.get("factor") or 1)))
@@ -148,7 +148,7 @@ def context_length(config: Any) -> int | None:
 
 def rope_switch(config: Any) -> int | None:
     """The length past which long RoPE changes its frequencies, and so outdates every cached key."""
-    for rope in _rope_settings(config):
+    for rope in rope_settings(config):
         if rope.get("rope_type") == "longrope":
             switch: int | None = rope.get("original_max_position_embeddings")
             return switch
@@ -156,10 +156,10 @@ def rope_switch(config: Any) -> int | None:
 
 
 def _rope_base(config: Any) -> int | None:
-    is_dynamic = any(rope.get("rope_type") == "dynamic" for rope in _rope_settings(config))
+    is_dynamic = any(rope.get("rope_type") == "dynamic" for rope in rope_settings(config))
     return config.max_position_embeddings if is_dynamic else None
 
 
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
+def rope_settings(config: Any) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]

@@ -187,7 +187,7 @@ class NativePass:
         if step.is_plain:
             if unit.kind == "layer" and step.firsts[-1] <= _CHAINED_TOKENS and not internals.is_capturing_outputs():
                 chain = self._model.chains.get(module) or self._chain(forward, module, unit, x, tables)
-            output = decoder.run(chain.blocks, x, step.prepared[heads.layer], rope)
+            output = decoder.run(chain.blocks, x, step.prepared[heads.layer], rope, step.settings.key_gains)
             step.written.update(chain.layers)
         else:
             queries, keys, values = (part.transpose(1, 2) for part in decoder.project(unit.blocks[0], heads, x, rope))

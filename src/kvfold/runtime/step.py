@@ -89,6 +89,8 @@ class Step:
             raise GeometryChanged(layer, Geometry.of(keys, values), self.geometries.get(layer))
         if self.settings.projections is not None:
             return self._attend_projected(layer, queries, keys, values, softmax, asked)
+        if gains := self.settings.key_gains:
+            queries, keys = gains.queries(layer, queries), gains.keys(layer, keys)
         output = queries.new_empty(queries.shape[0], queries.shape[2], queries.shape[1], value_width)
         self._run(layer, keys, values, Asking(queries, output, asked, softmax))
         return output
@@ -107,6 +109,8 @@ class Step:
         """For a layer that has attended by other means. `seen` are the queries that it would have used."""
         if (given := Geometry.of(keys, values)) != self.geometries.get(layer):
             raise GeometryChanged(layer, given, self.geometries.get(layer))
+        if gains := self.settings.key_gains:
+            keys, seen = gains.keys(layer, keys), seen and (gains.queries(layer, seen[0]), seen[1])
         self._run(layer, keys, values, None, seen)
 
     def past(self, row: int, layer: int) -> History:
@@ -137,6 +141,8 @@ class Step:
         settings, count, observer = feed.sequence.settings, self.counts[row], None
         if settings.projections is not self.settings.projections:
             raise InvalidInput("Sequences with different fitted latents cannot share a step.")
+        if settings.key_gains is not self.settings.key_gains and settings.key_gains != self.settings.key_gains:
+            raise InvalidInput("Sequences with different key gains cannot share a step. Run each format on its own.")
         before = feed.sequence.histories
         if not before or (count and not feed.sequence.ids):
             before = settings.empty_histories(self.geometries)

@@ -17,6 +17,7 @@ from kvfold.cache.sequence import UNKNOWN, Sequence, encode_ids
 from kvfold.cache.settings import Architecture, Settings
 from kvfold.checks import whole_number
 from kvfold.errors import CacheFileError, InvalidInput
+from kvfold.formats.gains import KeyGains
 from kvfold.pages import Counts
 from kvfold.policies import Policy, ThinK
 from kvfold.storage.container import START_BYTES, Contents, header_end, parse, require, serialise
@@ -72,6 +73,8 @@ def add_settings(contents: Contents, settings: Settings) -> None:
         "snapshot_bytes": settings.snapshots.budget,
     }
     for layer in settings.model.windows:
+        if settings.key_gains is not None:
+            contents.add(f"layers.{layer}.key_gains", settings.key_gains.arrays.get(layer))
         if settings.scales is not None:
             contents.add(f"layers.{layer}.fp8_scales", layer_scales(settings.scales, layer))
         if projections is not None:
@@ -96,6 +99,10 @@ def read_settings(contents: Contents, model: Architecture, pools: Pools, evict: 
     options = scales, saved["fp8_scales"], projections, saved["snapshot_interval"], saved["snapshot_bytes"]
     settings = Settings.of(model, pools, saved["format"], evict, prune, *options)
     require(saved["fp8_scales"] == settings.scales_source, "its FP8 scales do not suit its format")
+    stored = {x: contents.optional(f"layers.{x}.key_gains", torch.float32, None, None) for x in model.windows}
+    if gains := {layer: x for layer, x in stored.items() if x is not None}:
+        require(settings.takes_gains, "its key gains do not suit its format")
+        settings = settings.with_gains(KeyGains(gains))
     return settings
 
 
@@ -151,6 +158,8 @@ def read_rows(
             layers.append([held._replace(recent=read_recent(contents, f"layers.{layer}", held.spec, held.body))])
         else:
             geometry = read_geometry(saved["layers"][layer], devices[layer])
+            gains = settings.key_gains.arrays.get(layer) if settings.key_gains else None
+            require(gains is None or gains.shape == geometry[:2], "its key gains do not suit its heads")
             layers.append(read_layer(contents, settings, layer, geometry, lengths))
     recurrent = _read_snapshots(contents, model, devices, columns, count)
     judged, reach = (contents.optional(name, torch.int64, count) for name in ("judged_at", "reach"))

@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
 from kvfold.backends.blocks import Attention, Block, Matrix
+from kvfold.formats.gains import KeyGains
 
 _LONG_PASS = 256
 # On these, PyTorch multiplies floats with matrix units.
@@ -29,11 +30,12 @@ class NativeDecoder:
         return _native.Block(_exported(block))
 
     def run(
-        self, blocks: tuple[Any, ...], x: Tensor, step: Any = None, rope: tuple[Tensor, Tensor] | None = None
+        self, blocks: tuple[Any, ...], x: Tensor, step: Any = None, rope: tuple[Tensor, Tensor] | None = None, gains: KeyGains | None = None
     ) -> Tensor:
         output = torch.empty_like(x)
         cos, sin = (None, None) if rope is None else map(to_dlpack, rope)
-        _native.run_blocks(blocks, step and step.native, to_dlpack(x), to_dlpack(output), cos, sin)
+        arrays = gains.arrays if gains else {}
+        _native.run_blocks(blocks, step and step.native, to_dlpack(x), to_dlpack(output), cos, sin, arrays)
         return output
 
     def project(self, block: Any, heads: Attention, x: Tensor, rope: tuple[Tensor, Tensor]) -> list[Tensor]:
