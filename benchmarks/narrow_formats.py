@@ -25,7 +25,9 @@ OUTLIERS = {"2 fast pairs x16": {0: 16, 3: 16}, "2 slow pairs x11": {28: 11, 31:
 OUTLIERS["6 pairs x0.1 to x90"] = {2: 90, 9: 0.1, 14: 5.6, 20: 2.8, 25: 23, 30: 1.5}
 
 
-def filled(model: Any, cache: kvfold.Cache, ids: torch.Tensor, exact: DynamicCache, gains: torch.Tensor) -> kvfold.Cache:
+def filled(
+    model: Any, cache: kvfold.Cache, ids: torch.Tensor, exact: DynamicCache, gains: torch.Tensor
+) -> kvfold.Cache:
     def append(step: Step) -> list[Sequence]:
         for index, layer in enumerate(exact.layers):
             step.append(index, layer.keys * gains, layer.values, None)

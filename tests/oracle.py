@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 FORMATS = ["exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2"]
+ALL_FORMATS = [*FORMATS, "int2"]  # it shares its code with int4, so the large grids leave it out
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 

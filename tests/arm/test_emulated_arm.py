@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from oracle import DTYPES, FORMATS, dense_attention, relative_error
+from oracle import ALL_FORMATS, DTYPES, dense_attention, relative_error
 
 import kvfold
 from kvfold.backends import load_backend
@@ -43,7 +43,7 @@ def driver(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "sizes",
@@ -74,7 +74,7 @@ def test_pages_and_attention(driver, name, format, dtype, sizes):
     tolerance = 1e-3 if "int" in format else 1e-5
     assert (
         relative_error(output.view(dtype).view_as(expected), expected)
-        < (3e-2 if format == "int4" else tolerance) + torch.finfo(dtype).eps / 2
+        < (3e-2 if codec.is_narrow else tolerance) + torch.finfo(dtype).eps / 2
     )
     received = dense_attention(q, k, torch.eye(tokens)[None], **options).sum((0, 1))
     assert relative_error(weights.clone().view(torch.float32), received) < tolerance

@@ -49,7 +49,9 @@ def test_any_gain_costs_little(gain):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"backend": "torch"}, {"evict": kvfold.SnapKV(0.5), "prune": kvfold.ThinK(0.25)}], ids=["cpu", "torch", "policies"]
+    "options",
+    [{}, {"backend": "torch"}, {"evict": kvfold.SnapKV(0.5), "prune": kvfold.ThinK(0.25)}],
+    ids=["cpu", "torch", "policies"],
 )
 @pytest.mark.parametrize("own_code", "01")
 def test_every_runner_and_policy_applies_them(options, own_code, monkeypatch):
@@ -107,4 +109,6 @@ def test_a_file_without_them_is_read_without_them(tmp_path, monkeypatch):
         patch.setattr("kvfold.hf.cache.key_gains", lambda *_: None)
         cache = kvfold.prefill(model, prompt(100), kvfold.Cache(model, "int8"))
     cache.save(tmp_path / "file")
-    assert torch.equal(logits(model, prompt(1), kvfold.Cache.load(tmp_path / "file", model)), logits(model, prompt(1), cache))
+    assert torch.equal(
+        logits(model, prompt(1), kvfold.Cache.load(tmp_path / "file", model)), logits(model, prompt(1), cache)
+    )

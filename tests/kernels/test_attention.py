@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import DTYPES, FORMATS, dense_attention, relative_error
+from oracle import ALL_FORMATS, DTYPES, FORMATS, dense_attention, relative_error
 
 import kvfold
 
@@ -24,7 +24,7 @@ def error_of(kv, seq, queries, window=None, **options):
 
 def tolerance(format, dtype=torch.float32):
     rounding = {torch.float32: 1e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[dtype]
-    return 3e-2 if "int4" in format else rounding + (1e-3 if "int" in str(format) else 0)
+    return 3e-2 if "int4" in format or "int2" in format else rounding + (1e-3 if "int" in str(format) else 0)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -45,7 +45,7 @@ def test_head_sizes(backend, format, width, value_width):
 
 
 @given(
-    format=st.tuples(st.sampled_from(FORMATS), st.sampled_from(FORMATS)),
+    format=st.tuples(st.sampled_from(ALL_FORMATS), st.sampled_from(ALL_FORMATS)),
     tokens=st.integers(1, 300) | st.sampled_from([16, 17, 64, 80, 81, 1100]),
     queries=st.integers(1, 150),
     group=st.integers(1, 9),
@@ -94,9 +94,16 @@ def test_many_small_weights_are_not_rounded_away(backend):
     assert error_of(kv, seq, torch.ones(1, 1, 64)) < 1e-2
 
 
+@pytest.mark.parametrize(("width", "value_width"), [(1, 1), (19, 64), (80, 80), (576, 576)])
+def test_int2_at_any_head_size(build, width, value_width):
+    kv, seq = filled("cpu", "int2", 150, width=width, value_width=value_width)
+    assert error_of(kv, seq, torch.randn(6, 5, width)) < tolerance("int2")
+
+
+@pytest.mark.parametrize("format", ["int4", "int2"])
 @pytest.mark.parametrize("sharpness", [0, 0.5, 2, 4, 30])
-def test_narrow_arithmetic_holds_at_any_sharpness(build, sharpness):
-    kv, seq = filled("cpu", "int4", 9000)
+def test_narrow_arithmetic_holds_at_any_sharpness(build, format, sharpness):
+    kv, seq = filled("cpu", format, 9000)
     assert error_of(kv, seq, sharpness * torch.randn(6, 2, 64)) < 2.5e-2
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import FORMATS, dense_attention, relative_error
+from oracle import ALL_FORMATS, FORMATS, dense_attention, relative_error
 
 import kvfold
 from kvfold.backends.base import Asking, Job, Plan, RowPlan, Softmax
@@ -64,7 +64,7 @@ def check_attention(backend, format, queries, softcap):
 
 
 @settings(max_examples=8)
-@given(st.tuples(*[st.sampled_from([*FORMATS, "int2"])] * 2), st.sampled_from([1, 3, 70]), st.sampled_from([0.0, 2.0]))
+@given(st.tuples(*[st.sampled_from(ALL_FORMATS)] * 2), st.sampled_from([1, 3, 70]), st.sampled_from([0.0, 2.0]))
 def test_attention_adds_the_biases(backend, format, queries, softcap):
     check_attention(backend, format, queries, softcap)
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import DTYPES, FORMATS, dense_attention, relative_error
+from oracle import ALL_FORMATS, DTYPES, FORMATS, dense_attention, relative_error
 
 import kvfold
 
-LOSS = {"exact": 1e-12, "int8": 0.008, "int4": 0.11, "fp8_e4m3": 0.035, "fp8_e5m2": 0.07}
+LOSS = {"exact": 1e-12, "int8": 0.008, "int4": 0.11, "int2": 0.36, "fp8_e4m3": 0.035, "fp8_e5m2": 0.07}
 
 
 def stored(format, keys, values, backend="auto", pieces=(), **options):
@@ -34,7 +34,7 @@ def page_bytes(kv, seq):
 
 
 @given(
-    format=st.tuples(st.sampled_from(FORMATS), st.sampled_from(FORMATS)),
+    format=st.tuples(st.sampled_from(ALL_FORMATS), st.sampled_from(ALL_FORMATS)),
     dtype=st.sampled_from(DTYPES),
     widths=st.tuples(st.integers(1, 130), st.integers(1, 130)),
     pieces=st.lists(st.integers(0, 220), max_size=4).map(sorted),
@@ -48,7 +48,7 @@ def test_builds_write_the_references_bytes_however_tokens_arrive(build, format, 
     assert torch.equal(page_bytes(*native), page_bytes(*reference))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 @pytest.mark.parametrize("width", [64, 80, 256])
 def test_round_trip_loss(format, width):
     original = torch.randn(2, 2, 500, width)
@@ -107,6 +107,11 @@ def test_int4_stays_under_its_bits_at_every_alignment(dtype, width):
     for tokens in range(4096, 4096 + 65):
         assert 8 * kv.nbytes / (2 * tokens * width) <= 4.75
         kv.append(0, seq, x[:, :1], x[:, :1])
+
+
+def test_int2_values_make_a_long_cache_4_2_times_smaller():
+    x = torch.randn(1, 6000, 64).bfloat16()
+    assert 2 * x.nbytes / stored(("int4", "int2"), x, x)[0].nbytes > 4.2
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -3,14 +3,14 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import FORMATS, dense_attention, relative_error
+from oracle import ALL_FORMATS, dense_attention, relative_error
 
 import kvfold
 from kvfold.backends.base import Job, Softmax
 
 
 @given(
-    format=st.sampled_from(FORMATS),
+    format=st.sampled_from(ALL_FORMATS),
     tokens=st.integers(1, 200) | st.just(600),
     queries=st.integers(1, 80),
     group=st.integers(1, 5),

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from models import assert_close
+from safetensors import safe_open
+from sample_v2 import outlying_model
 from samples import IDS, SAVED, STORED, fixed_model, next_logits, padded_rows, run_batch
 
 import kvfold
@@ -42,6 +44,20 @@ def test_a_cache_of_padded_rows(name, tmp_path):
         assert_close(next_logits(model, each, attention_mask=mask), LOGITS[name], 2e-3)
     cache.crop(-16)  # to a snapshot, which lies at a column
     assert cache.get_seq_length() == 64
+
+
+def test_version_2_with_int2_gains_and_biases(tmp_path):
+    model, (ids, mask), path = outlying_model(), padded_rows(), DATA / "cache-v2.safetensors"
+    with safe_open(path, "pt") as file:
+        assert file.metadata()["version"] == "2"
+        assert {"layers.0.key_gains", "layers.0.has_biases", "token_ids"} <= set(file.keys())
+    cache = kvfold.Cache.load(path, model)
+    assert cache.stats().format == "int4 keys and int2 values"
+    assert cache._rows.sequences[1].token_ids.tolist() == ids[1, 21:80].tolist()
+    cache.save(tmp_path / "again")
+    expected = torch.tensor(json.loads((DATA / "cache-v2-logits.json").read_text()))
+    for each in (cache, kvfold.Cache.load(tmp_path / "again", model, backend="torch")):
+        assert_close(next_logits(model, each, attention_mask=mask), expected, 2e-2)
 
 
 def test_a_half_finished_batch_output(cli, tmp_path):

@@ -11,7 +11,7 @@ from kvfold.storage.projections import serialise_projections
 CASES = {
     **{name: ("llama", {"format": name}) for name in ("exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2")},
     **{name: ("llama", {"evict": policy(0.5)}) for name, policy in POLICIES.items()},
-    "pair": ("llama", {"format": ("int8", "int4")}),
+    "pair": ("llama", {"format": ("int8", "int2")}),
     "scales": ("llama", {"format": "fp8_e4m3", "scales": {0: (0.002, 0.1), 1: (torch.tensor([0.1, 0.2]), 0.3)}}),
     "budget": ("llama", {"format": "int4", "evict": kvfold.H2O(budget=50, adaptive=True)}),
     "think": ("llama", {"prune": kvfold.ThinK(0.4), "evict": kvfold.SnapKV(0.3)}),

@@ -65,7 +65,12 @@ class Decoder(Protocol):
         """It reads the block's own tensors from then on. Raises ValueError or TypeError if it cannot."""
 
     def run(
-        self, blocks: tuple[Any, ...], x: Tensor, step: Any = None, rope: tuple[Tensor, Tensor] | None = None, gains: KeyGains | None = None
+        self,
+        blocks: tuple[Any, ...],
+        x: Tensor,
+        step: Any = None,
+        rope: tuple[Tensor, Tensor] | None = None,
+        gains: KeyGains | None = None,
     ) -> Tensor:
         """Bound blocks in order. Attention appends to the pages of a prepared `step`, after the key `gains`."""
 

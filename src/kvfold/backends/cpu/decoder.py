@@ -30,7 +30,12 @@ class NativeDecoder:
         return _native.Block(_exported(block))
 
     def run(
-        self, blocks: tuple[Any, ...], x: Tensor, step: Any = None, rope: tuple[Tensor, Tensor] | None = None, gains: KeyGains | None = None
+        self,
+        blocks: tuple[Any, ...],
+        x: Tensor,
+        step: Any = None,
+        rope: tuple[Tensor, Tensor] | None = None,
+        gains: KeyGains | None = None,
     ) -> Tensor:
         output = torch.empty_like(x)
         cos, sin = (None, None) if rope is None else map(to_dlpack, rope)
