@@ -1,6 +1,7 @@
 import io
 import os
 import uuid
+from collections import defaultdict
 
 import pytest
 import torch
@@ -76,3 +77,15 @@ def cli(capsys, monkeypatch):
         return stop.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `thinned(n)`, all but one case in n are slow. Those left lie on diagonals of its grid of
+    parameters, so that each value of one still meets many values of the others."""
+    places = defaultdict(dict)
+    for item in items:
+        if marker := item.get_closest_marker("thinned"):
+            seen = [(places[item.function, name], id(value)) for name, value in item.callspec.params.items()]
+            if sum(known.setdefault(value, len(known)) for known, value in seen) % marker.args[0]:
+                item.add_marker(pytest.mark.slow)

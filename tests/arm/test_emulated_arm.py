@@ -30,7 +30,7 @@ def driver(tmp_path_factory):
     if missing := [tool for tool in (COMPILER, "qemu-aarch64", "cmake") if not shutil.which(tool)]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{', '.join(missing)} not found")
     folder = tmp_path_factory.mktemp("arm")
-    settings = f"CMAKE_CXX_COMPILER={COMPILER}", "CMAKE_BUILD_TYPE=Release", "CMAKE_EXE_LINKER_FLAGS=-static"
+    settings = f"CMAKE_CXX_COMPILER={COMPILER}", "CMAKE_CXX_FLAGS=-O1", "CMAKE_EXE_LINKER_FLAGS=-static"
     for command in (["-S", Path(__file__).parent, "-B", folder, *(f"-D{s}" for s in settings)], ["--build", folder]):
         done = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -30,6 +30,7 @@ def check_pages(*caches):
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("place", ["model.layers.1.mlp", "lm_head"])
 @pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.thinned(2)
 def test_a_pass_that_raises_changes_nothing(model, format, failure, place, tokens):
     cache, ids = warm(model, 70, format), prompt(tokens, seed=1)
     before = cache.stats()

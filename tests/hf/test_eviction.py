@@ -58,6 +58,7 @@ class MaskedReference:
     "amount", [{"compression_ratio": 0.68}, {"budget": 32}, {"budget": 48, "adaptive": True}], ids=str
 )
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.thinned(2)
 def test_steps_and_later_turns_equal_the_masked_reference(model, policy, amount, backend):
     cache, reference = kvfold.Cache(model, "exact", policy(**amount), backend=backend), MaskedReference("llama")
     for seed, tokens in enumerate([100, *[1] * 10, 5, 130, 1]):
@@ -179,6 +180,7 @@ def test_kvzip_scores_are_the_most_attention_in_a_replay():
 @pytest.mark.parametrize(
     "options", [{"format": "exact"}, {"format": "exact", "prune": kvfold.ThinK(0.5)}], ids=["whole", "pruned"]
 )
+@pytest.mark.thinned(2)
 def test_each_padded_row_equals_its_run_alone(model, policy, amount, options):
     short = 35 if "prune" in options else 20
     ids, mask = prompt(100, 2), (torch.arange(100) >= torch.tensor([[100 - short], [0]])).long()
@@ -194,6 +196,7 @@ def test_each_padded_row_equals_its_run_alone(model, policy, amount, options):
 
 @every_policy
 @pytest.mark.parametrize("format", ["exact", "int4"])
+@pytest.mark.thinned(2)
 def test_a_budget_holds_through_chunks_and_decoding(model, policy, format):
     cache, sizes = kvfold.Cache(model, format, policy(budget=96)), []
 
@@ -230,6 +233,7 @@ def test_a_ratio_in_chunks_keeps_what_one_pass_keeps(model, policy):
 @pytest.mark.parametrize(
     "mode", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 4}, {"prefill_chunk_size": 64}], ids=str
 )
+@pytest.mark.thinned(3)
 def test_policies_compose_with_generation_modes(policy, family, mode):
     stock, model = pair(family)
     ids, prune = prompt(10).repeat(1, 15), None if "deepseek" in family else kvfold.ThinK(0.3)

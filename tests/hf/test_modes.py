@@ -52,6 +52,7 @@ MODES = [
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.thinned(3)
 def test_exact_matches_eager(family, mode, backend):
     stock, model = pair(family)
     ids, mask, options = case(mode)
@@ -79,6 +80,7 @@ def test_compressed_first_prefill_is_exact_and_later_steps_are_close(family, for
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize("mode", ["padded beams", "padded chunked", "lookup"])
+@pytest.mark.thinned(3)
 def test_backends_agree_when_compressed(family, format, mode):
     model, (ids, mask, options) = pair(family)[1], case(mode)
     caches = [kvfold.Cache(model, format, backend=backend) for backend in ("cpu", "torch")]
@@ -115,6 +117,7 @@ def test_half_precision_is_as_accurate_as_stock(family, dtype):
 
 
 @pytest.mark.parametrize("mode", ["greedy", "padded", "lookup", "chunked"])
+@pytest.mark.thinned(2)
 def test_an_attached_model_still_takes_stock_caches_and_none(family, mode):
     stock, (ids, mask, options) = pair(family)[0], case(mode)
     model = kvfold.attach(build(family, "eager" if family in ("gpt_oss", "gemma2") else "sdpa"))

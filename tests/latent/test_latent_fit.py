@@ -44,6 +44,7 @@ def stepwise(model, ids, cache):
 
 @pytest.mark.parametrize("family", ORDINARY)
 @pytest.mark.parametrize("mode", [*MODES, "padded beams", "warm beams"])
+@pytest.mark.thinned(2)
 def test_full_rank_gives_the_stock_logits(fitted, family, mode):
     (stock, model), options = pair(family), MODES[mode.split()[-1]]
     ids = prompt(10, 2 if "padded" in mode else 1, seed=0).repeat(1, 9)
