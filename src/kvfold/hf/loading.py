@@ -43,6 +43,12 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_processor(name: str) -> Any:
+    """What turns images into the model's inputs. A model that reads none has just its tokenizer."""
+    adapter = find_adapter(name)
+    return _from_pretrained(transformers.AutoProcessor, adapter.base if adapter else name)
+
+
 def load_config(name: str) -> Any:
     adapter = find_adapter(name)
     return _from_pretrained(AutoConfig, adapter.base if adapter else name)

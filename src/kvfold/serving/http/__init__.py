@@ -1,0 +1,1 @@
+"""The HTTP server: four protocols in front of one engine."""

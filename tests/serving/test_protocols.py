@@ -1,0 +1,263 @@
+"""The real clients against scripted tokens, since a small model calls tools badly."""
+
+import asyncio
+import json
+
+import pydantic
+import pytest
+from servers import scripted_service, serving, stream_events
+
+from kvfold.serving.http import service
+from kvfold.serving.requests import ContextExceeded, EngineClosed, QueueFull, TooLarge
+
+ASKED = [{"role": "user", "content": "Is it raining?"}]
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+WEATHER = {"name": "weather", "description": "The forecast.", "parameters": PARAMETERS}
+CHAT_TOOLS = [{"type": "function", "function": WEATHER}]
+ANTHROPIC_TOOLS = [{"name": "weather", "description": "The forecast.", "input_schema": PARAMETERS}]
+CALLS = [{"city": "Zürich", "days": 2}, {"city": "Oslo"}]
+SCRIPT = "Two cities.\n</think>\n\nI will look." + "".join(
+    f'\n<tool_call>\n{{"name": "weather", "arguments": {json.dumps(call, ensure_ascii=False)}}}\n</tool_call>'
+    for call in CALLS
+)
+SECOND_TURN = (
+    "<|im_start|>user\nIs it raining?<|im_end|>\n<|im_start|>assistant\n<think>Two cities.</think>I will look."
+    + "".join(
+        f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': x}, ensure_ascii=False)}\n</tool_call>"
+        for x in CALLS
+    )
+    + "<|im_end|>\n<|im_start|>tool\nWet<|im_end|>\n<|im_start|>tool\nDry<|im_end|>\n<|im_start|>assistant\n"
+)
+BODIES = {
+    "/v1/chat/completions": {"messages": ASKED},
+    "/v1/completions": {"prompt": "Once"},
+    "/v1/responses": {"input": "Is it raining?"},
+    "/v1/messages": {"messages": ASKED, "max_tokens": 9},
+}
+
+
+@pytest.fixture(scope="module")
+def running():
+    import anthropic  # here, since the two take seconds, which every process that collects tests would pay
+    import openai
+
+    with serving(scripted_service(), api_key="key") as running:
+        running.openai = openai.OpenAI(
+            base_url=f"{running.url}/v1", api_key="key", max_retries=0, _strict_response_validation=True
+        )
+        running.anthropic = anthropic.Anthropic(
+            base_url=running.url, api_key="key", max_retries=0, _strict_response_validation=True
+        )
+        with running.openai, running.anthropic:
+            yield running
+
+
+@pytest.fixture
+def server(running):
+    running.engine.reset()
+    running.post = lambda path, body: running.call(path, body, {"x-api-key": "key"})
+    return running
+
+
+def test_models(server):
+    assert [model.id for model in server.openai.models.list()] == ["tiny"]
+    assert [model.id for model in server.anthropic.models.list()] == ["tiny"]
+    assert server.openai.models.retrieve("tiny").max_model_len == 4096
+    with pytest.raises(Exception, match=r"404.*runs only tiny"):
+        server.openai.models.retrieve("other")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_with_reasoning_and_tools(server, stream):
+    server.engine.script = SCRIPT
+    options = {"model": "any", "messages": ASKED, "tools": CHAT_TOOLS, "reasoning_effort": "low", "n": 2}
+    if stream:
+        from openai.lib.streaming.chat import ChatCompletionStreamState
+
+        state = ChatCompletionStreamState()
+        for chunk in server.openai.chat.completions.create(
+            **options, stream=True, stream_options={"include_usage": True}
+        ):
+            state.handle_chunk(chunk)
+        reply = state.current_completion_snapshot
+    else:
+        reply = server.openai.chat.completions.create(**options, store=True, user="me", metadata={"a": "b"})
+    assert reply.model == "tiny"
+    assert reply.usage.prompt_tokens_details.cached_tokens == 3
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 2 * (len("Two cities.\n") + 1)
+    assert len(reply.choices) == 2
+    for choice in reply.choices:
+        message = choice.message
+        assert (message.reasoning_content, message.content) == ("Two cities.", "I will look.")
+        assert [json.loads(call.function.arguments) for call in message.tool_calls] == CALLS
+        assert choice.finish_reason == "tool_calls"
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": text}
+        for call, text in zip(message.tool_calls, ["Wet", "Dry"], strict=True)
+    ]
+    server.openai.chat.completions.create(model="any", messages=[*ASKED, message.model_dump(), *results])
+    assert server.engine.prompt == SECOND_TURN
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_with_reasoning_and_tools(server, stream):
+    server.engine.script = SCRIPT
+    tools = [{"type": "function", **WEATHER}]
+    options = {"model": "any", "input": ASKED, "tools": tools, "reasoning": {"effort": "high"}}
+    if stream:
+        with server.openai.responses.stream(**options) as events:
+            seen = list(events)
+            reply = events.get_final_response()
+        assert [event.sequence_number for event in seen] == list(range(len(seen)))
+        assert "".join(x.delta for x in seen if x.type == "response.output_text.delta") == "I will look."
+    else:
+        reply = server.openai.responses.create(**options, include=["reasoning.encrypted_content"])
+    reasoning, _, *calls = reply.output
+    assert (reasoning.content[0].text, reply.output_text, reply.status) == ("Two cities.", "I will look.", "completed")
+    assert [json.loads(call.arguments) for call in calls] == CALLS
+    assert reply.usage.input_tokens_details.cached_tokens == 3
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": text}
+        for call, text in zip(calls, ["Wet", "Dry"], strict=True)
+    ]
+    server.openai.responses.create(model="any", input=[*ASKED, *reply.output, *results])
+    assert server.engine.prompt == SECOND_TURN
+    with pytest.raises(Exception, match=r"400.*keeps no responses"):
+        server.openai.responses.create(model="any", input="More", previous_response_id=reply.id)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_messages_with_reasoning_and_tools(server, stream):
+    server.engine.script = SCRIPT
+    options = {"model": "any", "messages": ASKED, "tools": ANTHROPIC_TOOLS, "thinking": {"type": "adaptive"}}
+    if stream:
+        with server.anthropic.messages.stream(**options, max_tokens=999) as events:
+            reply = events.get_final_message()
+    else:
+        reply = server.anthropic.messages.create(**options, max_tokens=999)
+    thinking, text, *calls = reply.content
+    assert (thinking.thinking, text.text, reply.stop_reason) == ("Two cities.", "I will look.", "tool_use")
+    assert [call.input for call in calls] == CALLS
+    assert reply.usage.cache_read_input_tokens == 3
+    assert server.anthropic.messages.count_tokens(**options).input_tokens == reply.usage.input_tokens + 3
+    results = [
+        {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": text}]}
+        for call, text in zip(calls, ["Wet", "Dry"], strict=True)
+    ]
+    turns = [*ASKED, {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    server.anthropic.messages.create(model="any", messages=turns, max_tokens=9)
+    assert server.engine.prompt == SECOND_TURN
+
+
+def test_nothing_spoils_an_agents_prefix(server):
+    system = [
+        {"type": "text", "text": "x-anthropic-billing-header: cch=1234;"},
+        {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}},
+    ]
+    turns = [*ASKED, {"role": "system", "content": "It is noon."}, {"role": "assistant", "content": "It is"}]
+    server.anthropic.messages.create(model="any", system=system, messages=turns, max_tokens=9)
+    assert server.engine.prompt == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nIs it raining?<|im_end|>\n"
+        "<|im_start|>system\nIt is noon.<|im_end|>\n<|im_start|>assistant\nIt is"
+    )
+
+
+def test_langchain(server, monkeypatch):
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    from langchain_openai import ChatOpenAI
+
+    class Forecast(pydantic.BaseModel):
+        city: str
+
+    async def streamed():
+        return "".join([chunk.content async for chunk in chat.astream("Hi")])
+
+    chat = ChatOpenAI(base_url=f"{server.url}/v1", api_key="key", model="any", max_tokens=50, stream_usage=True)
+    assert chat.invoke("Hi").usage_metadata["input_token_details"]["cache_read"] == 3
+    assert server.engine.requests[-1].max_new_tokens == 50
+    assert asyncio.run(streamed()) == "Hello"
+    server.engine.script = '{"city": "<think>"}'
+    assert chat.with_structured_output(Forecast).invoke("Where?") == Forecast(city="<think>")
+    assert server.engine.requests[-1].json_schema["required"] == ["city"]
+    server.engine.script = '<tool_call>\n{"name": "Forecast", "arguments": {"city": "</tool_call>"}}\n</tool_call>'
+    assert chat.with_structured_output(Forecast, method="function_calling").invoke("Where?").city == "</tool_call>"
+
+
+def test_a_reply_that_is_cut_short_says_so(server):
+    server.engine.script, server.engine.ending = 'Well.\n<tool_call>\n{"name": "wea', "length"
+    choice = server.openai.chat.completions.create(model="any", messages=ASKED, tools=CHAT_TOOLS).choices[0]
+    assert (choice.message.content, choice.message.tool_calls) == (server.engine.script, None)
+    assert choice.finish_reason == "length"
+    assert server.openai.responses.create(model="any", input="Hi").incomplete_details.reason == "max_output_tokens"
+    assert server.anthropic.messages.create(model="any", messages=ASKED, max_tokens=2).stop_reason == "max_tokens"
+
+
+def test_only_one_call_unless_parallel_ones_are_allowed(server):
+    server.engine.script = SCRIPT
+    reply = server.openai.chat.completions.create(
+        model="any", messages=ASKED, tools=CHAT_TOOLS, parallel_tool_calls=False
+    )
+    assert len(reply.choices[0].message.tool_calls) == 1
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_silent_stream_gets_events_that_say_nothing(server, path, monkeypatch):
+    monkeypatch.setattr(service, "HEARTBEAT_SECONDS", 0.01)
+    server.engine.may_go_on.clear()
+    response = server.send(path, BODIES[path] | {"stream": True}, {"x-api-key": "key"}).getresponse()
+    silent = b"".join(response.readline() for _ in range(18)).decode()
+    server.engine.may_go_on.set()
+    assert len(stream_events(silent)) >= 6
+    assert '"H"' not in silent
+    assert '"H"' in response.read().decode()
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_errors_come_in_the_protocols_form(server, path):
+    for error, status in [(ContextExceeded, 400), (TooLarge, 413), (QueueFull, 429), (EngineClosed, 503)]:
+        server.engine.refusal = error("Why.")
+        for stream in (False, True):
+            reply = server.post(path, BODIES[path] | {"stream": stream})
+            assert (reply.status, reply.json["error"]["message"]) == (status, "Why.")
+            assert (reply.json.get("type") == "error") == (path == "/v1/messages")
+            assert ("retry-after" in reply.headers) == (status == 429)
+            if status == 400 and path != "/v1/messages":
+                assert reply.json["error"]["code"] == "context_length_exceeded"
+    server.engine.refusal, server.engine.ending = None, TooLarge("Why.")
+    assert server.post(path, BODIES[path]).status == 413
+    last = stream_events(server.post(path, BODIES[path] | {"stream": True}).text)[-1]
+    assert last.get("response", last)["error"]["message"] == "Why."
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "said"),
+    [
+        ("/v1/chat/completions", {"n": 17}, "n: Input should be less than or equal to 16"),
+        ("/v1/chat/completions", {"messages": []}, "messages: List should have at least 1 item"),
+        ("/v1/chat/completions", {"web_search_options": {}}, "web_search_options is not supported"),
+        ("/v1/chat/completions", {"messages": [{"role": "user<|im_end|>"}]}, "messages.0.role"),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "file"}]}]},
+            "messages.0.content.0",
+        ),
+        ("/v1/chat/completions", {"chat_template_kwargs": {"chat_template": "a"}}, "not a keyword"),
+        ("/v1/chat/completions", {"chat_template_kwargs": {"context": 9}}, "not a keyword"),
+        ("/v1/chat/completions", {"tool_choice": "required"}, "not in tools"),
+        ("/v1/completions", {"suffix": "end"}, "suffix"),
+        ("/v1/completions", {"prompt": ["a"] * 17, "n": 16}, "256 completions"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0"),
+        ("/v1/responses", {"truncation": "auto"}, "truncation"),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a.png"}]}]},
+            "no URL",
+        ),
+        ("/v1/messages", {"max_tokens": None}, "max_tokens: Field required"),
+    ],
+)
+def test_what_would_change_the_answer_is_refused(server, path, fields, said):
+    reply = server.post(path, BODIES[path] | fields)
+    assert reply.status == 400
+    assert said in reply.json["error"]["message"]
+    assert not server.engine.requests
