@@ -22,7 +22,7 @@ def gguf_file(model: Any, bits: int, folder: Path) -> Path:
 
     path = folder / f"{GGUF_WEIGHTS[bits]}.gguf"
     if not path.exists() and bits == 16:
-        _write_gguf(model, path)
+        write_gguf(model, path)
     elif not path.exists():
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{GGUF_WEIGHTS[bits]}")
@@ -31,12 +31,21 @@ def gguf_file(model: Any, bits: int, folder: Path) -> Path:
     return path
 
 
-def _write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
+    """Without a tokenizer, which must be of SmolLM's kind, llama.cpp can take only token ids."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("none" if tokenizer is None else "gpt2")
+    if tokenizer is not None:
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
+        writer.add_token_merges(
+            list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]))
+        )
+        writer.add_bos_token_id(tokenizer.bos_token_id)
+        writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
