@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,8 @@ def load_tokenizer(name: str) -> Any:
 def load_processor(name: str) -> Any:
     """What turns images into the model's inputs. A model that reads none has just its tokenizer."""
     adapter = find_adapter(name)
+    if not find_spec("PIL"):
+        raise InvalidInput('Reading images needs the images extra: pip install ".[images]" in a clone.')
     return _from_pretrained(transformers.AutoProcessor, adapter.base if adapter else name)
 
 
