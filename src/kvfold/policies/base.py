@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.checks import whole_number
@@ -52,6 +54,7 @@ class Replay(Protocol):
     """Lets a policy run the model after a sequence. Nothing of that is stored."""
 
     text: list[int]  # the sequence's last tokens, none of which has been evicted
+    sinks: int  # the sequence's first tokens, which always survive
     length: int  # of the whole sequence
     room: int | None  # for a replay, in the model's context
 
@@ -102,6 +105,10 @@ class Policy(ABC):
         """What a head keeps at `depth`, from 0 to 1, when `mean` of `tokens` are kept over all layers."""
         return mean
 
+    def system_tokens(self, ids: NDArray[np.int32]) -> int:
+        """How many of a sequence's first tokens are a system prompt that survives whole."""
+        return 0
+
     @property
     def default_recent(self) -> int:
         return 32
@@ -127,6 +134,10 @@ class ReplayPolicy(Policy):
 
     def fingerprint(self) -> list[list[int]] | None:
         """Stands, in a file, for what the policy takes from its tokenizer."""
+        return None
+
+    def chat_fingerprint(self) -> list[list[int]] | None:
+        """The same for what it takes from the chat template. Files of the first release lack this."""
         return None
 
 

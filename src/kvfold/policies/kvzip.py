@@ -1,20 +1,22 @@
 """KVzip (Kim et al., arXiv 2505.23416)."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
 from kvfold.policies.base import ALL_QUERIES, HeldTokens, Replay, ReplayedLayer, ReplayPolicy
+from kvfold.policies.chat import ChatFrame, generation_prompt
 
 _CUE_TOKENS = 8
 _SMALLEST_CHUNK = 16
 _SCORED = 1e-30  # zero would mean "not replayed"
-_MARK = "KVFOLD_INSTRUCTION"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class KVzip(ReplayPolicy):
 
     tokenizer: Any = field(default=None, repr=False, compare=False)
     chunk_size: int = 2048
+    keep_system: bool = True  # a chat's system prompt is neither replayed nor evicted; this needs the tokenizer
 
     pools_by_maximum: ClassVar[bool] = True
     layers_compete: ClassVar[bool] = True
@@ -53,7 +56,7 @@ class KVzip(ReplayPolicy):
         scores: dict[int, list[Tensor]] = {}
 
         def see(start: int, stop: int, seen: ReplayedLayer) -> None:
-            scores.setdefault(seen.layer, []).append(seen.most_attention(self.sinks, start, stop).clamp(min=_SCORED))
+            scores.setdefault(seen.layer, []).append(seen.most_attention(replay.sinks, start, stop).clamp(min=_SCORED))
 
         text, size = replay.text, self._chunk_size(replay)
         for start in range(0, len(text), size):
@@ -62,7 +65,17 @@ class KVzip(ReplayPolicy):
         return {layer: torch.cat(parts, 1) for layer, parts in scores.items()}
 
     def fingerprint(self) -> list[list[int]] | None:
-        return None if self.tokenizer is None else [self.instruction([]), self.instruction([0])]
+        if self.tokenizer is None:
+            return None
+        closing = self._encode(generation_prompt(self.tokenizer) if self._chat else "\n\n")
+        return [self._request(earlier) + closing for earlier in ([], [0])]
+
+    def chat_fingerprint(self) -> list[list[int]] | None:
+        return None if self._chat is None else list(self._chat)
+
+    def system_tokens(self, ids: NDArray[np.int32]) -> int:
+        count = self._chat.system_tokens(ids) if self._chat and self.keep_system else 0
+        return count if self.budget is None else min(count, (self.budget - self.recent_tokens) // 2)
 
     def _chunk_size(self, replay: Replay) -> int:
         """A replay follows the text, so near the end of the context it goes in smaller chunks."""
@@ -76,15 +89,17 @@ class KVzip(ReplayPolicy):
 
     def instruction(self, earlier: list[int]) -> list[int]:
         """The tokens that ask the model to repeat the chunk that follows the tokens `earlier`."""
-        cue = earlier[-_CUE_TOKENS:]
         if self.tokenizer is None:
-            return cue
-        request = "\n\nRepeat the previous context exactly" + (", starting with " if cue else ".")
-        handover = "\n\n"
-        if getattr(self.tokenizer, "chat_template", None):
-            turn = [{"role": "user", "content": _MARK}]
-            handover = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).split(
-                _MARK
-            )[-1]
-        opening, closing = (list(self.tokenizer.encode(text, add_special_tokens=False)) for text in (request, handover))
-        return opening + cue + closing
+            return earlier[-_CUE_TOKENS:]
+        return self._request(earlier) + (self._chat.handover if self._chat else self._encode("\n\n"))
+
+    def _request(self, earlier: list[int]) -> list[int]:
+        cue = earlier[-_CUE_TOKENS:]
+        return self._encode("\n\nRepeat the previous context exactly" + (", starting with " if cue else ".")) + cue
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    @cached_property
+    def _chat(self) -> ChatFrame | None:
+        return ChatFrame.of(self.tokenizer) if getattr(self.tokenizer, "chat_template", None) else None

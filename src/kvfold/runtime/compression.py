@@ -156,7 +156,8 @@ def _plan(sequence: Sequence, pending: Pending) -> tuple[Sequence, deque[Change]
     layers, keeps = sequence.by_layer(), dict[int, Mask]()
     for group, target in targets.items():
         assert evict is not None
-        keeps.update(zip(group, select_tokens(evict, [layers[layer] for layer in group], target), strict=True))
+        sinks = max(evict.sinks, evict.system_tokens(sequence.token_ids))
+        keeps.update(zip(group, select_tokens(evict, [layers[x] for x in group], target, sinks), strict=True))
     changes = deque(Change(layer, keeps.get(layer), layer in pruned) for layer in sorted({*keeps, *pruned}))
     return sequence._replace(histories=tuple(layers.values()), judged_at=sequence.length), changes
 

@@ -78,7 +78,10 @@ def eviction_targets(sequence: Sequence, pending: Pending) -> dict[tuple[int, ..
         if not history.spec.window:
             held.update(zip(history.layers, history.held.reshape(len(history.layers), -1).tolist(), strict=True))
     tokens, protected, targets = sequence.length, policy.protected_tokens, {}
-    mean = policy.budget or round(tokens * (1 - (policy.compression_ratio or 0)))
+    # A ratio applies to what follows the system prompt.
+    system = 0 if policy.budget else policy.system_tokens(sequence.token_ids)
+    mean = policy.budget or system + round((tokens - system) * (1 - (policy.compression_ratio or 0)))
+    protected = max(protected, system + policy.recent_tokens)
     for layers in [compressed] if policy.layers_compete else [(layer,) for layer in held]:
         depth = compressed.index(layers[0]) / (len(compressed) - 1) if len(compressed) > 1 else 0.5
         target = max(policy.layer_tokens(mean, depth, tokens), protected)
@@ -93,8 +96,8 @@ def eviction_targets(sequence: Sequence, pending: Pending) -> dict[tuple[int, ..
     return targets
 
 
-def select_tokens(policy: Policy, layers: list[History], target: int) -> list[Mask]:
-    """What each of the competing layers keeps."""
+def select_tokens(policy: Policy, layers: list[History], target: int, sinks: int) -> list[Mask]:
+    """What each of the competing layers keeps. That includes the first `sinks` tokens."""
     width = max(int(history.held.max()) for history in layers)
 
     def side_by_side(per_layer: list[Tensor], fill: int) -> Tensor:
@@ -102,9 +105,9 @@ def select_tokens(policy: Policy, layers: list[History], target: int) -> list[Ma
 
     scores = side_by_side([_score(policy, history) for history in layers], 0)
     positions = side_by_side([torch.from_numpy(history.dense_positions()) for history in layers], -1)
-    protected = (positions < policy.sinks) | (positions >= layers[0].tokens - policy.recent_tokens)
+    protected = (positions < sinks) | (positions >= layers[0].tokens - policy.recent_tokens)
     secured = 0 if policy.layers_compete else int(_SECURED_SHARE * target) if policy.adaptive else target
-    keep = select(scores, positions >= 0, protected, max(secured, policy.protected_tokens), target * len(scores))
+    keep = select(scores, positions >= 0, protected, max(secured, sinks + policy.recent_tokens), target * len(scores))
     parts = keep.split([history.spec.geometry.heads for history in layers])
     return [part[:, : history.held.max()].numpy() for part, history in zip(parts, layers, strict=True)]
 

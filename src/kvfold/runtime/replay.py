@@ -28,7 +28,10 @@ def score_by_replay(sequence: Sequence, run: Runner) -> Sequence:
         return sequence
     if policy.budget is None and (sequence.length <= policy.protected_tokens or not policy.compression_ratio):
         return sequence
-    scores, histories = policy.replay(_Replay(sequence, count, run)), []
+    system = policy.system_tokens(sequence.token_ids)
+    if not (count := min(count, sequence.length - system)):
+        return sequence
+    scores, histories = policy.replay(_Replay(sequence, count, max(policy.sinks, system), run)), []
     for history in sequence.histories:
         if not history.spec.window:
             attention, places = history.dense_attention(), (history.held - count)[:, None] + np.arange(count)
@@ -39,10 +42,10 @@ def score_by_replay(sequence: Sequence, run: Runner) -> Sequence:
 
 
 class _Replay:
-    def __init__(self, sequence: Sequence, count: int, run: Runner) -> None:
+    def __init__(self, sequence: Sequence, count: int, sinks: int, run: Runner) -> None:
         self._sequence, self._run, model = sequence._replace(pending=None), run, sequence.settings.model
         self.text: list[int] = sequence.token_ids[-count:].tolist()
-        self.length = sequence.length
+        self.length, self.sinks = sequence.length, sinks
         limit = model.rope_switch if self.length <= (model.rope_switch or 0) else model.context
         limit = model.rope_base if self.length <= (model.rope_base or 0) else limit
         self.room = None if limit is None else limit - self.length

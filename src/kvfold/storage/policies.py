@@ -20,6 +20,10 @@ def describe_policy(policy: Policy | None) -> dict[str, Any] | None:
         description["class"] = type(policy).__name__
     if isinstance(policy, ReplayPolicy) and fields.pop("tokenizer", None) is not None:
         description["instructions"] = policy.fingerprint()
+        if (chat := policy.chat_fingerprint()) is not None:
+            description["chat"] = chat
+    if fields.get("keep_system") is True:  # the first release had no such field, and its store keys must not move
+        del fields["keep_system"]
     description["options"] = fields
     return dict(json.loads(json.dumps(description, default=_plain)))
 
@@ -39,7 +43,10 @@ def read_policy(name: str, description: Any, given: Policy | None, tokenizer: An
                 raise CacheFileError(f"{name} was made by a policy with a tokenizer. Pass that as tokenizer=.")
             options["tokenizer"] = tokenizer
         policy = POLICIES[description["name"]](**options)
-    if describe_policy(policy) != description:
+    expected = describe_policy(policy)
+    if expected and description and "chat" not in description:
+        expected.pop("chat", None)
+    if expected != description:
         raise CacheFileError(f"{name} was made with another policy or tokenizer: {description!s:.300}. Pass the same.")
     return policy
 
