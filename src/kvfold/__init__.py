@@ -18,13 +18,25 @@ if TYPE_CHECKING:
     from kvfold.hf.prefix_store import PrefixStore
     from kvfold.hf.stats import CacheStats
     from kvfold.hf.weights import quantize_weights
-    from kvfold.policies import H2O, HeldTokens, KeyDiff, KVzip, Policy, PyramidKV, SnapKV, StreamingLLM, ThinK
+    from kvfold.policies import (
+        H2O,
+        AttentionMatching,
+        HeldTokens,
+        KeyDiff,
+        KVzip,
+        Policy,
+        PyramidKV,
+        SnapKV,
+        StreamingLLM,
+        ThinK,
+    )
     from kvfold.serving.engine import Engine
     from kvfold.serving.requests import Request, Sampling
     from kvfold.storage.checkpoints.scales import read_fp8_scales
 
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
+    "AttentionMatching": "policies",
     "Cache": "hf.cache",
     "CacheStats": "hf.stats",
     "CompressedKVCache": "cache.latent",
@@ -56,6 +68,7 @@ _HOMES = {
 
 __all__ = [
     "H2O",
+    "AttentionMatching",
     "BackendUnavailable",
     "Cache",
     "CacheFileError",

@@ -14,6 +14,8 @@ from kvfold.hf.running import running
 from kvfold.policies import POLICIES
 
 every_policy = pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
+PLAIN = {name: policy for name, policy in POLICIES.items() if not policy.refits}
+every_plain_policy = pytest.mark.parametrize("policy", PLAIN.values(), ids=PLAIN)
 
 
 @pytest.fixture
@@ -53,7 +55,7 @@ class MaskedReference:
         assert cache.get_seq_length() == self.seen
 
 
-@every_policy
+@every_plain_policy
 @pytest.mark.parametrize(
     "amount", [{"compression_ratio": 0.68}, {"budget": 32}, {"budget": 48, "adaptive": True}], ids=str
 )
@@ -86,7 +88,7 @@ def test_compaction_copies_codes_and_never_requantises(model, format):
     assert all(torch.equal(before[key], after[key]) for key in before.keys() & after.keys())
 
 
-@every_policy
+@every_plain_policy
 def test_bytes_are_those_of_the_kv_heads_and_the_budget(policy):
     model = kvfold.attach(build("llama", num_attention_heads=8, head_dim=64))
     cache = kvfold.Cache(model, "exact", policy(budget=64))
@@ -96,7 +98,7 @@ def test_bytes_are_those_of_the_kv_heads_and_the_budget(policy):
     assert cache._settings.pools.budget.used <= cache.nbytes
 
 
-@every_policy
+@every_plain_policy
 @pytest.mark.parametrize("adaptive", [False, True])
 def test_three_quarters_off_saves_real_bytes(policy, adaptive):
     model = kvfold.attach(build("llama", head_dim=64, num_hidden_layers=3, num_attention_heads=2).bfloat16())
@@ -111,7 +113,7 @@ def test_three_quarters_off_saves_real_bytes(policy, adaptive):
     )
 
 
-@every_policy
+@every_plain_policy
 @pytest.mark.parametrize("ratio", [0.5, 0.99])
 @pytest.mark.parametrize("tokens", [1, 2, 7, 37, 97])
 def test_sinks_and_the_recent_window_survive(model, policy, ratio, tokens):
@@ -175,7 +177,7 @@ def test_kvzip_scores_are_the_most_attention_in_a_replay():
     ]
 
 
-@every_policy
+@every_plain_policy
 @pytest.mark.parametrize("amount", [{"compression_ratio": 0.5}, {"budget": 40, "adaptive": True}], ids=str)
 @pytest.mark.parametrize(
     "options", [{"format": "exact"}, {"format": "exact", "prune": kvfold.ThinK(0.5)}], ids=["whole", "pruned"]
@@ -194,7 +196,7 @@ def test_each_padded_row_equals_its_run_alone(model, policy, amount, options):
             assert_close(together[:, row], expected[:, 0])
 
 
-@every_policy
+@every_plain_policy
 @pytest.mark.parametrize("format", ["exact", "int4"])
 @pytest.mark.thinned(2)
 def test_a_budget_holds_through_chunks_and_decoding(model, policy, format):
@@ -228,7 +230,7 @@ def test_a_ratio_in_chunks_keeps_what_one_pass_keeps(model, policy):
     assert held(caches[0]) == held(caches[1])
 
 
-@every_policy
+@every_plain_policy
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "deepseek_v2", "qwen3_next"])
 @pytest.mark.parametrize(
     "mode", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 4}, {"prefill_chunk_size": 64}], ids=str

@@ -13,6 +13,7 @@ from kvfold.cache.recurrent import Recurrent
 from kvfold.cache.settings import Settings
 from kvfold.cache.spec import LayerSpec
 from kvfold.pages import held_bytes
+from kvfold.policies.fit import References
 
 TOKEN_BYTES = 4
 UNKNOWN = -1  # the id of a token that nothing can be matched to; ids below it stand for embeddings or images
@@ -35,6 +36,7 @@ class Pending(NamedTuple):
     may_prune: bool
     replayed: int  # how many of the last tokens the policy will replay
     observations: Mapping[int, Observation]
+    references: Mapping[int, References] | None = None  # that the replay found; None until it has run
 
 
 class Sequence(NamedTuple):
@@ -112,6 +114,7 @@ def unpaged_parts(sequences: Iterable[Sequence]) -> dict[int, int]:
         tensors = [*sequence.recurrent.tensors()] if sequence.recurrent else []
         tensors += [seen.queries for seen in sequence.pending.observations.values()] if sequence.pending else []
         parts |= {id(x): x.nbytes for x in tensors}
+        parts |= {id(x): x.nbytes for x in (sequence.pending.references or {}).values()} if sequence.pending else {}
     return parts
 
 

@@ -25,9 +25,7 @@ Format = Annotated[
 ]
 Evict = Annotated[
     str | None,
-    typer.Option(
-        "--evict", help="kvzip (the best for later questions), keydiff, snapkv, pyramidkv, h2o or streamingllm."
-    ),
+    typer.Option("--evict", help="matching (the best), kvzip, keydiff, snapkv, pyramidkv, h2o or streamingllm."),
 ]
 CompressionRatio = Annotated[float | None, typer.Option("--compression-ratio", help="The fraction of tokens to evict.")]
 Budget = Annotated[int | None, typer.Option("--budget", help="The most tokens for each KV head, on average.")]

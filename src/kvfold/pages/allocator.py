@@ -42,6 +42,7 @@ class Budget:
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
+        self.peak = 0  # the most bytes that were in use at once
         self.allocators: list[weakref.ref[Allocator]] = []
         self._lock = threading.RLock()
 
@@ -93,6 +94,8 @@ class Allocator:
         if count:
             self._free, self._in_use, self._is_idle[fresh] = self._free[count:], self._in_use + count, False
         self._is_whole = True
+        if count:
+            self.budget.peak = max(self.budget.peak, self.budget.used)
         return slabs
 
     def is_shared(self, ids: Ids) -> NDArray[np.bool_]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
+from kvfold.policies.fit import References
 
 ALL_QUERIES = 2**31
 
@@ -45,6 +46,19 @@ class ReplayedLayer(Protocol):
 
     layer: int
 
+    @property
+    def softcap(self) -> float:
+        """Of the logits; 0 is none."""
+
+    def scaled_queries(self) -> Tensor:
+        """[heads, group, tokens, width] float32: the replay's, times the softmax scale."""
+
+    def own_keys(self) -> Tensor:
+        """[heads, tokens, width] float32: the replay's."""
+
+    def sink_logits(self) -> Tensor:
+        """[heads, group]: what some models add to each softmax, or else minus infinity."""
+
     def most_attention(self, sinks: int, start: int, stop: int) -> Tensor:
         """[heads, stop - start]: the most that any query of the replay gives those tokens of the text, in a softmax
         over them, the first `sinks` of the sequence, and the replay's own."""
@@ -61,6 +75,13 @@ class Replay(Protocol):
     def run(self, ids: list[int], see: Callable[[ReplayedLayer], None]) -> None: ...
 
 
+class Findings(NamedTuple):
+    """What a replay shows about one layer."""
+
+    scores: Tensor  # [heads, tokens of the text], which become those tokens' `attention`
+    references: References | None = None  # from a policy that refits
+
+
 @dataclass(frozen=True)
 class Policy(ABC):
     """Evicts the tokens with the lowest scores. Give `compression_ratio` or `budget`, not both."""
@@ -74,6 +95,8 @@ class Policy(ABC):
 
     pools_by_maximum: ClassVar[bool] = False  # how attention is reduced over queries; otherwise it is summed
     layers_compete: ClassVar[bool] = False  # for one pool of slots, in which no head has a share of its own
+    least_share: ClassVar[float] = 0.0  # but for this much of the mean
+    refits: ClassVar[bool] = False  # the kept tokens are fitted to the references that its replay finds
 
     def __post_init__(self) -> None:
         if (self.compression_ratio is None) == (self.budget is None):
@@ -129,8 +152,8 @@ class ReplayPolicy(Policy):
     """Scores a prompt by running the model again once the prompt has ended."""
 
     @abstractmethod
-    def replay(self, replay: Replay) -> dict[int, Tensor]:
-        """For each layer, [heads, len(replay.text)], which becomes those tokens' `attention`."""
+    def replay(self, replay: Replay) -> dict[int, Findings]:
+        """For each layer."""
 
     def fingerprint(self) -> list[list[int]] | None:
         """Stands, in a file, for what the policy takes from its tokenizer."""

@@ -1,6 +1,6 @@
 """What a replay needs to know about a model's chat format. All of it is read from the tokenizer's template."""
 
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,4 +74,4 @@ def _render(tokenizer: Any, turns: list[tuple[str, str]], **options: bool) -> st
 
 
 def _shared_start(one: list[int], other: list[int]) -> list[int]:
-    return list(commonprefix([one, other]))
+    return [x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
-from kvfold.policies.base import ALL_QUERIES, HeldTokens, Replay, ReplayedLayer, ReplayPolicy
+from kvfold.policies.base import ALL_QUERIES, Findings, HeldTokens, Replay, ReplayedLayer, ReplayPolicy
 from kvfold.policies.chat import ChatFrame, generation_prompt
+from kvfold.policies.fit import References
 
 _CUE_TOKENS = 8
 _SMALLEST_CHUNK = 16
@@ -51,18 +52,27 @@ class KVzip(ReplayPolicy):
         # Zero is a token that no replay has scored, such as a short question: it stays.
         return tokens.attention.where(tokens.attention > 0, 1.0) if self.budget is None else tokens.attention
 
-    def replay(self, replay: Replay) -> dict[int, Tensor]:
-        """The model repeats the text a chunk at a time, and each token scores the most attention that it gets."""
-        scores: dict[int, list[Tensor]] = {}
+    def replay(self, replay: Replay) -> dict[int, Findings]:
+        """The model repeats the text a chunk at a time."""
+        found: dict[int, list[Findings]] = {}
 
         def see(start: int, stop: int, seen: ReplayedLayer) -> None:
-            scores.setdefault(seen.layer, []).append(seen.most_attention(replay.sinks, start, stop).clamp(min=_SCORED))
+            found.setdefault(seen.layer, []).append(self._examine(seen, replay, start, stop))
+
+        def joined(parts: list[Findings]) -> Findings:
+            references = [part.references for part in parts if part.references]
+            scores = torch.cat([part.scores for part in parts], 1).clamp(min=_SCORED)
+            return Findings(scores, References.join(references) if references else None)
 
         text, size = replay.text, self._chunk_size(replay)
         for start in range(0, len(text), size):
             chunk = text[start : start + size]
             replay.run(self.instruction(text[:start]) + chunk, partial(see, start, start + len(chunk)))
-        return {layer: torch.cat(parts, 1) for layer, parts in scores.items()}
+        return {layer: joined(found.pop(layer)) for layer in list(found)}
+
+    def _examine(self, seen: ReplayedLayer, replay: Replay, start: int, stop: int) -> Findings:
+        """A token scores the most attention that it gets."""
+        return Findings(seen.most_attention(replay.sinks, start, stop))
 
     def fingerprint(self) -> list[list[int]] | None:
         if self.tokenizer is None:

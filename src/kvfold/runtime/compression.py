@@ -17,18 +17,22 @@ from kvfold.cache.sequence import TOKEN_BYTES, Observation, Pending, Sequence
 from kvfold.cache.spec import RECENT_TOKENS, Geometry, LayerSpec
 from kvfold.errors import InvalidInput
 from kvfold.formats.codecs import saturated
-from kvfold.policies import ReplayPolicy
+from kvfold.policies import Policy, ReplayPolicy
 from kvfold.policies.base import ALL_QUERIES
-from kvfold.runtime.eviction import eviction_targets, remember_attention, select_tokens
+from kvfold.policies.fit import References
+from kvfold.runtime.eviction import eviction_targets, remember_attention, select_tokens, unjudged_tokens
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Feed
+from kvfold.runtime.refit import fit_layer
 
 _HELD_QUERIES = 64  # a step with more shows them a layer at a time
+BUDGETS_HELD = 2  # while a policy that refits reads a prompt
 
 
 class Change(NamedTuple):
     layer: int
     keep: Mask | None  # None keeps every token
     prune: bool
+    references: References | None = None  # to fit the kept tokens to
 
 
 class Observer:
@@ -43,9 +47,21 @@ class Observer:
         prompted = chunk.prompt_tokens > 0 if chunk else count > 1 and (is_first or not is_draft)
         is_final = bool(chunk) or is_first or count >= DOCUMENT_TOKENS
         waits = bool(chunk and not chunk.is_last and not settings.has_budget)
+        unread = chunk.prompt_tokens if chunk and not settings.has_budget else count
+        if evict and evict.refits and prompted:
+            # Few large fits lose less than many small ones, so tokens gather until they are worth one.
+            unread = unjudged_tokens(before) + count
+            if evict.budget:
+                held = np.concatenate([x.held for x in histories if not x.spec.window]).mean() + count
+                # The next chunk has to fit too, and the two copies that a fit makes of one layer.
+                room = evict.budget * (BUDGETS_HELD - 2 / len(settings.compressed))
+                waits = bool(chunk and not chunk.is_last and held + count <= room)
+            else:
+                is_first_prompt = self._after.length == (chunk.prompt_tokens if chunk else count)
+                is_final = is_first_prompt or unread >= DOCUMENT_TOKENS
         replayed = 0
         if isinstance(evict, ReplayPolicy) and prompted and is_final and not waits:
-            replayed = chunk.prompt_tokens if chunk and not settings.has_budget else count
+            replayed = unread
             if (self._after.token_ids[self._after.length - replayed :] < 0).any():
                 raise InvalidInput(f"{type(evict).__name__} replays the prompt, so it needs input_ids and no images.")
         may_prune = self._after.length > RECENT_TOKENS if feed.may_prune is None else feed.may_prune
@@ -117,7 +133,7 @@ def apply_changes(sequences: list[Sequence], row: int, changes: deque[Change]) -
 
 def _wanted_queries(sequence: Sequence, pending: Pending) -> int:
     """Under a ratio, a window of generated queries would be stale before the next prompt is scored."""
-    if (evict := sequence.settings.evict) is None or pending.replayed:
+    if (evict := sequence.settings.evict) is None or pending.replayed or (evict.refits and pending.waits):
         return 0
     return evict.observed_queries if pending.prompted or evict.budget or evict.observed_queries == ALL_QUERIES else 0
 
@@ -156,9 +172,10 @@ def _plan(sequence: Sequence, pending: Pending) -> tuple[Sequence, deque[Change]
     layers, keeps = sequence.by_layer(), dict[int, Mask]()
     for group, target in targets.items():
         assert evict is not None
-        sinks = max(evict.sinks, evict.system_tokens(sequence.token_ids))
-        keeps.update(zip(group, select_tokens(evict, [layers[x] for x in group], target, sinks), strict=True))
-    changes = deque(Change(layer, keeps.get(layer), layer in pruned) for layer in sorted({*keeps, *pruned}))
+        chosen = select_tokens(evict, [layers[layer] for layer in group], target, _sinks(sequence, evict))
+        keeps.update(zip(group, chosen, strict=True))
+    references = pending.references or {}
+    changes = deque(Change(x, keeps.get(x), x in pruned, references.get(x)) for x in sorted({*keeps, *pruned}))
     return sequence._replace(histories=tuple(layers.values()), judged_at=sequence.length), changes
 
 
@@ -179,8 +196,18 @@ def _apply(sequence: Sequence, change: Change, exact: tuple[Tensor, Tensor] | No
             energy = torch.from_numpy(np.asarray(history.records.query_energy)).to(geometry.device)
             empty = empty.with_records(channels=settings.prune.channels(energy, kept_keys).int().cpu().numpy())
         changed, clipped = rebuild(history, keep, empty, keys, values)
+    if change.references and settings.evict:
+        sinks = _sinks(sequence, settings.evict)
+        changed, more = fit_layer(history, changed, keep, change.references, settings.evict, sinks, settings.pools)
+        clipped += more
+        if not settings.has_budget:  # a ratio never ranks these tokens again
+            changed = changed.with_records(attention=None)
     histories = tuple(changed if each is history else each for each in sequence.histories)
     return sequence._replace(histories=histories, clipped=sequence.clipped + clipped)
+
+
+def _sinks(sequence: Sequence, policy: Policy) -> int:
+    return max(policy.sinks, policy.system_tokens(sequence.token_ids))
 
 
 def _exact_history(like: LayerSpec, layer: int, keys: Tensor, values: Tensor) -> History:

@@ -1,8 +1,10 @@
 """Shows a policy the queries and the tokens of a sequence, and decides which tokens it evicts."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -71,7 +73,8 @@ def eviction_targets(sequence: Sequence, pending: Pending) -> dict[tuple[int, ..
     Unless a prompt is final, a ratio waits for a page's worth of excess, so a short question copies nothing.
     """
     policy, compressed = sequence.settings.evict, sequence.settings.compressed
-    if policy is None or not (policy.budget or pending.prompted):
+    # A ratio leaves no need to evict without a fit.
+    if policy is None or not (policy.budget or (pending.references if policy.refits else pending.prompted)):
         return {}
     held: dict[int, list[int]] = {}
     for history in sequence.histories:
@@ -86,14 +89,32 @@ def eviction_targets(sequence: Sequence, pending: Pending) -> dict[tuple[int, ..
         depth = compressed.index(layers[0]) / (len(compressed) - 1) if len(compressed) > 1 else 0.5
         target = max(policy.layer_tokens(mean, depth, tokens), protected)
         counts = [count for layer in layers for count in held[layer]]
+        if policy.refits and not policy.budget:
+            target = max(target, _least_after_earlier_fits(sequence, policy))
         if (excess := sum(counts) / len(counts) - target) <= 0:
             continue
-        if policy.budget and not pending.prompted:
-            # Cutting a little deeper buys some steps with no compaction.
+        if policy.budget and (not pending.prompted or pending.references):
+            # Cutting a little deeper buys some steps with no compaction, which would have no fit.
             targets[layers] = max(target - min(PAGE_TOKENS, target // 8), protected)
         elif policy.budget or pending.is_final or excess >= PAGE_TOKENS:
             targets[layers] = target
     return targets
+
+
+def unjudged_tokens(sequence: Sequence) -> int:
+    """How many of its last tokens have met no eviction or, under a budget, have no score."""
+    counts = []
+    for history in sequence.histories:
+        if not history.spec.window:
+            record = history.records.attention if sequence.settings.has_budget else history.records.positions
+            counts.append(int((history.held - (0 if record is None else record.lengths)).min()))
+    return min(counts, default=0)
+
+
+def _least_after_earlier_fits(sequence: Sequence, policy: Policy) -> int:
+    """What was fitted stays, and the new text needs tokens of its own to be fitted to."""
+    records = [x.records.positions.lengths for x in sequence.histories if x.records.positions is not None]
+    return math.ceil(np.concatenate(records).mean()) + 2 * policy.recent_tokens if records else 0
 
 
 def select_tokens(policy: Policy, layers: list[History], target: int, sinks: int) -> list[Mask]:
@@ -106,8 +127,12 @@ def select_tokens(policy: Policy, layers: list[History], target: int, sinks: int
     scores = side_by_side([_score(policy, history) for history in layers], 0)
     positions = side_by_side([torch.from_numpy(history.dense_positions()) for history in layers], -1)
     protected = (positions < sinks) | (positions >= layers[0].tokens - policy.recent_tokens)
-    secured = 0 if policy.layers_compete else int(_SECURED_SHARE * target) if policy.adaptive else target
-    keep = select(scores, positions >= 0, protected, max(secured, sinks + policy.recent_tokens), target * len(scores))
+    # What was fitted under a ratio stays, and the rest share what is left.
+    settled = (scores == torch.inf) & (positions >= 0) & (policy.refits and not policy.budget)
+    total = max(target * len(scores) - int(settled.sum()), 0)
+    share = policy.least_share if policy.layers_compete else _SECURED_SHARE if policy.adaptive else 1
+    secured = max(int(share * (total // len(scores))), int((protected & ~settled & (positions >= 0)).sum(1).max()))
+    keep = select(scores, (positions >= 0) & ~settled, protected, secured, total) | settled
     parts = keep.split([history.spec.geometry.heads for history in layers])
     return [part[:, : history.held.max()].numpy() for part, history in zip(parts, layers, strict=True)]
 

@@ -23,22 +23,23 @@ Runner = Callable[[Feed, Listener], object]
 
 def score_by_replay(sequence: Sequence, run: Runner) -> Sequence:
     """With the scores of the replay that is pending, if one is."""
-    policy, count = sequence.settings.evict, sequence.pending.replayed if sequence.pending else 0
-    if not (count and isinstance(policy, ReplayPolicy)):
+    policy, pending = sequence.settings.evict, sequence.pending
+    if not (pending and pending.replayed and pending.references is None and isinstance(policy, ReplayPolicy)):
         return sequence
     if policy.budget is None and (sequence.length <= policy.protected_tokens or not policy.compression_ratio):
         return sequence
     system = policy.system_tokens(sequence.token_ids)
-    if not (count := min(count, sequence.length - system)):
+    if not (count := min(pending.replayed, sequence.length - system)):
         return sequence
-    scores, histories = policy.replay(_Replay(sequence, count, max(policy.sinks, system), run)), []
+    found, histories = policy.replay(_Replay(sequence, count, max(policy.sinks, system), run)), []
     for history in sequence.histories:
         if not history.spec.window:
             attention, places = history.dense_attention(), (history.held - count)[:, None] + np.arange(count)
-            np.put_along_axis(attention, places, torch.cat([scores[x] for x in history.layers]).cpu().numpy(), 1)
+            np.put_along_axis(attention, places, torch.cat([found[x].scores for x in history.layers]).numpy(), 1)
             history = history.with_records(attention=Ragged.of(attention, first(history.held)))
         histories.append(history)
-    return sequence._replace(histories=tuple(histories), judged_at=sequence.length)
+    pending = pending._replace(references={layer: x.references for layer, x in found.items() if x.references})
+    return sequence._replace(histories=tuple(histories), judged_at=sequence.length, pending=pending)
 
 
 class _Replay:
@@ -66,6 +67,21 @@ class _Layer:
     seen: Observation
     keys: Tensor
     values: Tensor
+
+    @property
+    def softcap(self) -> float:
+        return self.seen.softmax.softcap
+
+    def scaled_queries(self) -> Tensor:
+        return torch.unflatten(self.seen.queries.float() * self.seen.softmax.scale, 0, (len(self.keys), -1))
+
+    def own_keys(self) -> Tensor:
+        return (torch.cat([self.values, self.keys], -1) if self.history.spec.latent else self.keys).float()
+
+    def sink_logits(self) -> Tensor:
+        if (sinks := self.seen.softmax.sinks) is None:
+            sinks = self.keys.new_full((len(self.seen.queries),), -torch.inf, dtype=torch.float32)
+        return sinks.view(len(self.keys), -1)
 
     def most_attention(self, sinks: int, start: int, stop: int) -> Tensor:
         starts, count = self.history.held - self.text_tokens + start, stop - start

@@ -15,7 +15,7 @@ def describe_policy(policy: Policy | None) -> dict[str, Any] | None:
     if policy is None:
         return None
     fields = {field.name: getattr(policy, field.name) for field in dataclasses.fields(policy)}
-    description: dict[str, Any] = {"name": _NAMES.get(type(policy), "custom")}
+    description: dict[str, Any] = {"name": policy_name(policy)}
     if type(policy) not in _NAMES:
         description["class"] = type(policy).__name__
     if isinstance(policy, ReplayPolicy) and fields.pop("tokenizer", None) is not None:
@@ -26,6 +26,10 @@ def describe_policy(policy: Policy | None) -> dict[str, Any] | None:
         del fields["keep_system"]
     description["options"] = fields
     return dict(json.loads(json.dumps(description, default=_plain)))
+
+
+def policy_name(policy: Policy) -> str:
+    return _NAMES.get(type(policy), "custom")
 
 
 def is_built_in(policy: Policy) -> bool:

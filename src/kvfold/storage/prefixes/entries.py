@@ -12,6 +12,7 @@ from kvfold.formats import PAGE_TOKENS
 from kvfold.storage.cache_file import Devices, Rows, add_rows, read_rows
 from kvfold.storage.container import Contents, require
 from kvfold.storage.histories import read_clipped, read_geometry
+from kvfold.storage.policies import policy_name
 from kvfold.storage.prefixes.blocks import BLOCK_TOKENS, blank_history, copy_block, make_block
 from kvfold.storage.prefixes.tree import Branch, Lost, Tokens
 
@@ -98,7 +99,7 @@ def _without_past(sequence: Sequence) -> Sequence:
 def _label(settings: Settings) -> str:
     parts = [",".join(dict.fromkeys(settings.format))]
     if evict := settings.evict:
-        parts.append(f"{type(evict).__name__.lower()}:{evict.budget or evict.compression_ratio}")
+        parts.append(f"{policy_name(evict)}:{evict.budget or evict.compression_ratio}")
     if settings.prune:
         parts.append(f"think:{settings.prune.compression_ratio}")
     return "+".join([*parts, "latent"] if settings.projections else parts)

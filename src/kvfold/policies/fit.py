@@ -1,0 +1,142 @@
+"""Gives one head's kept tokens the biases and values with which they answer queries as all of its tokens did.
+
+Both fits are ridge regressions towards what the tokens were, so a token that no query attends to stays as it is.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_RIDGE = 0.3  # times the mean diagonal of the normal equations
+_ITERATIONS = 4
+_LARGEST_BIAS = 3.0
+_HELD_OUT = 8  # one query in so many judges the fit, and has no part in it
+_BLOCK_LOGITS = 1 << 20
+_LEAST_EXPONENT = -30.0  # subnormal weights would be slow
+
+
+class References(NamedTuple):
+    """Queries like those that will come. A layer's have a first axis of KV heads."""
+
+    queries: Tensor  # [count, width], times the softmax scale
+    outside: Tensor  # [count]: the log-sum-exp of each query's logits on all that is not in the cache
+    softcap: float
+
+    @staticmethod
+    def join(parts: Sequence["References"]) -> "References":
+        queries, outside, softcaps = zip(*parts, strict=True)
+        return References(torch.cat(queries, 1), torch.cat(outside, 1), softcaps[0])
+
+    @property
+    def nbytes(self) -> int:
+        return self.queries.nbytes + self.outside.nbytes
+
+    def of_head(self, head: int) -> "References":
+        return References(self.queries[head].float(), self.outside[head], self.softcap)
+
+    def split(self) -> tuple["References", "References"]:
+        """Those to fit, and those held out."""
+        is_out = torch.arange(len(self.queries), device=self.queries.device) % _HELD_OUT == 0
+        rest, held_out = (References(self.queries[x], self.outside[x], self.softcap) for x in (~is_out, is_out))
+        return rest, held_out
+
+
+class Head(NamedTuple):
+    """The tokens of one KV head, in float32."""
+
+    keys: Tensor  # [n, key width]
+    values: Tensor  # [n, value width]
+    biases: Tensor  # [n]
+
+
+class Answers(NamedTuple):
+    """What a head's tokens give to each query."""
+
+    outputs: Tensor  # [count, value width]: their values, by their weights
+    masses: Tensor  # [count, 1]: the sum of their weights
+    log_totals: Tensor  # [count, 1]: of the softmax's denominator
+
+
+def logits_of(queries: Tensor, keys: Tensor, softcap: float) -> Tensor:
+    logits = queries @ keys.mT
+    return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
+
+
+def answers_of(head: Head, references: References) -> Answers:
+    parts, size = [], max(_BLOCK_LOGITS // len(head.keys), 64)
+    # The outside is one more token, so that one softmax does all the work.
+    keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (head.keys, head.values))
+    is_biased = bool(head.biases.any())
+    for queries, outside in zip(references.queries.split(size), references.outside.split(size), strict=True):
+        logits = logits_of(queries, keys, references.softcap)
+        if is_biased:
+            logits[:, :-1] += head.biases
+        logits[:, -1] = outside
+        peaks = logits.amax(1, True)
+        weights = logits.sub_(peaks).clamp_(min=_LEAST_EXPONENT).exp_()
+        inside = weights[:, :-1].sum(1, True)
+        totals = inside + weights[:, -1:]
+        parts.append((weights @ values / totals, inside / totals, totals.log() + peaks))
+    return Answers(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def fit_head(whole: Head, kept: Head, free: Tensor, references: References) -> Head:
+    """`kept`, with new biases and values where `free` [n] is True."""
+    target = answers_of(whole, references)
+    order = (~free).to(torch.uint8).argsort(stable=True)
+    keys, values, biases = (x[order] for x in kept)
+    count = int(free.sum())
+    weights = logits_of(references.queries, keys, references.softcap).add_(biases).sub_(target.log_totals)
+    weights.clamp_(_LEAST_EXPONENT, -_LEAST_EXPONENT).exp_()
+    own = weights[:, :count]
+
+    gains = 1 + _ridge(own, target.masses - weights.sum(1, True))[:, 0]
+    fitted = (biases[:count] + gains.clamp(min=1e-3).log()).clamp(-_LARGEST_BIAS, _LARGEST_BIAS)
+    own *= (fitted - biases[:count]).exp()
+    biases[:count] = fitted
+
+    weights /= weights.sum(1, True) + (1 - target.masses).clamp(min=0)
+    values[:count] += _ridge(own, target.outputs - weights @ values)
+    # Bounded by the head's own values, so that they fit every dtype that those did.
+    largest = whole.values.abs().amax()
+    values.clamp_(-largest, largest)
+    back = order.argsort()
+    return Head(kept.keys, values[back], biases[back])
+
+
+def is_better(fitted: Head, plain: Head, whole: Head, references: References) -> bool:
+    """Whether `fitted` answers more like `whole` than `plain` does. False if anything is not finite."""
+    target, value_energy = answers_of(whole, references), whole.values.square().sum(1).mean()
+
+    def error(head: Head) -> Tensor:
+        # Weight that moves to or from the outside counts as if it lay on a typical value.
+        found = answers_of(head, references)
+        misplaced = (found.masses - target.masses).square().sum()
+        return (found.outputs - target.outputs).square().sum() + value_energy * misplaced
+
+    return bool(error(fitted) < error(plain))
+
+
+def _ridge(matrix: Tensor, targets: Tensor) -> Tensor:
+    """Regularised least squares for each column of `targets`, by preconditioned conjugate gradients.
+
+    The normal equations are never formed, so time and memory are linear in the number of tokens.
+    """
+    tiny = torch.finfo(matrix.dtype).tiny
+    diagonal = matrix.square().sum(0)[:, None]
+    ridge = _RIDGE * diagonal.mean() + 1e-12
+    residual = matrix.T @ targets
+    solution, direction = torch.zeros_like(residual), residual / (diagonal + ridge)
+    progress = (residual * direction).sum(0)
+    for left in reversed(range(_ITERATIONS)):
+        image = matrix @ direction
+        step = progress / (image.square().sum(0) + ridge * direction.square().sum(0) + tiny)
+        solution += step * direction
+        if left:
+            residual -= step * (matrix.T @ image + ridge * direction)
+            preconditioned = residual / (diagonal + ridge)
+            before, progress = progress, (residual * preconditioned).sum(0)
+            direction = preconditioned + progress / (before + tiny) * direction
+    return solution
