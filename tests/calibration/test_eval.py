@@ -1,8 +1,11 @@
 """`kvfold eval` reports what plain generation with the same cache gives."""
 
 import json
+import re
 import sys
+from collections import Counter
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 import torch
@@ -13,12 +16,15 @@ import kvfold
 from kvfold.documents.corpus import evaluation_corpus
 from kvfold.evaluation import measure
 from kvfold.evaluation.measure import Bench, Measurement
-from kvfold.evaluation.run import DEFAULT_SETTINGS, evaluate
-from kvfold.evaluation.sizing import best_fit, project_bytes
+from kvfold.evaluation.plot import draw
+from kvfold.evaluation.reading import families, read_family
+from kvfold.evaluation.run import DEFAULT_SETTINGS, Evaluation, evaluate
+from kvfold.evaluation.sizing import Sizer, best_fit
+from kvfold.evaluation.tasks import TASKS, make_cases
 from kvfold.evaluation.trials import make_trials
 from kvfold.setting import Setting
 
-SMALL = "--prompt-tokens", 256, "--scored-tokens", 3, "--trials", 2
+SMALL = "--prompt-tokens", 256, "--scored-tokens", 3, "--trials", 2, "--task", "none"
 TEXT = evaluation_corpus().documents[0].encode("ascii", "ignore").decode()
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}<assistant>"
 
@@ -110,8 +116,8 @@ def test_a_policy_is_asked_both_in_the_prompt_and_after_it():
 
 @pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "gemma4_text"])
 def test_the_default_settings_run_or_say_why_not(family):
-    subject, settings = bench(family, 2), list(map(Setting.parse, DEFAULT_SETTINGS))
-    result = evaluate(subject.model, subject.tokenizer, "", subject.trials, settings)
+    subject, settings = bench(family, 2), list(map(Setting.parse, (*DEFAULT_SETTINGS, "int8+think:0.4")))
+    result = evaluate(subject.model, subject.tokenizer, "", subject.trials, settings, replays_once=True)
     assert list(result.failed) == (["int8+think:0.4"] if family == "deepseek_v3" else [])
     assert all(x.kl > 0 and x.nbytes < result.results[0].nbytes for x in result.results[1:])
 
@@ -130,6 +136,7 @@ def test_the_shared_flags_add_a_setting(folder, capsys):
         ("llama", "int4"),
         ("gemma2", "int8"),
         ("llama", "int4+kvzip:0.75"),
+        ("llama", "int4+matching:256"),
         ("llama", "int8+think:0.5"),
         ("llama", "int8+keydiff:0.8"),
         ("llama", "int4+snapkv:128"),
@@ -140,8 +147,10 @@ def test_the_shared_flags_add_a_setting(folder, capsys):
 )
 def test_projected_bytes_are_near_the_real_ones(family, spec, length):
     subject, setting = bench(family, 1, 1024), Setting.parse(spec)
-    real = subject.read(setting, prompt(length).tolist()).nbytes
-    assert 0.98 <= project_bytes(subject, setting, length) / real <= (1.25 if setting.evict else 1.05)
+    (real,) = read_family(subject.model, subject.tokenizer, [setting], prompt(length).tolist())
+    size, peak = Sizer(subject).project(setting, length)
+    assert 0.98 <= size / real.cache.nbytes <= (1.25 if setting.evict else 1.05)
+    assert 0.98 <= peak / real.peak_nbytes <= 1.35
 
 
 def test_the_best_setting_keeps_the_keys_and_then_has_the_lowest_kl():
@@ -154,11 +163,76 @@ def test_the_best_setting_keeps_the_keys_and_then_has_the_lowest_kl():
     ]
     assert [best_fit(results, limit).setting for limit in (100, 99, 49, 19)] == ["exact", "good", "lucky", "forgetful"]
     assert best_fit(results, 9) is None
+    results[2] = replace(results[2], projected_peak_nbytes=100)
+    assert best_fit(results, 99).setting == "lucky"
+
+
+def test_each_tasks_answers_follow_from_its_text():
+    coder = tokenizer()
+    cases = make_cases(coder, list(TASKS), 2, 1500, None)
+    assert [case.task for case in cases] == [name for name in TASKS for _ in range(2)]
+    for case in cases:
+        text, question = coder.decode(case.prompt).partition("\n\n")[2], coder.decode(case.question)
+        assert 1350 < len(case.prompt) <= 1500
+        if case.task == "vt":
+            expected = re.findall(r"\d+", question)[:1]
+            for name, source in re.findall(r"VAR (\w+) = (?:VAR )?(\w+)", text):
+                expected += [name] * (source in expected)
+            del expected[0]
+        elif case.task in ("cwe", "fwe"):
+            expected = [word for word, _ in Counter(re.findall("[a-z]+", text)).most_common(len(case.answers))]
+        else:
+            expected = re.findall(re.search(r"The secret .* is", question)[0] + r" ([-\w]+)", text)
+        assert sorted(expected) == sorted(case.answers)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_tasks_are_scored_by_answer_and_by_agreement(family):
+    subject, coder = bench(family, 1), tokenizer()
+    cases = [case._replace(reply_tokens=4 + n) for n, case in enumerate(make_cases(coder, ["vt", "fwe"], 1, 300, None))]
+    said = [generate(pair(family)[0], torch.tensor([x.prompt + x.question]))[0][0, -6:].tolist() for x in cases]
+    subject.cases = [cases[0]._replace(answers=[coder.decode(said[0][:4]), "absent"]), cases[1]]
+    exact, lossy = (subject.measure(Setting.parse(x)).tasks for x in ("exact", "int2+streamingllm:0.9"))
+    assert [x.correct.mean for x in exact.values()] == [0.5, 0, 0.25]
+    assert exact["all"].correct.error == pytest.approx(0.25)
+    assert lossy["all"].agreement.mean < exact["all"].agreement.mean == 1
+
+
+def test_ratios_that_share_a_reading_give_what_each_gives_alone():
+    subject, settings = bench(), [Setting.parse(f"int4+{x}") for x in ("matching:0.5", "kvzip:0.5", "matching:0.7")]
+    family, other = families(settings)
+    assert (family, other) == (settings[::2], settings[1:2])
+    arguments, prompts = (subject.model, subject.tokenizer), [subject.trials[0].prompt]
+    shared, (alone,) = (read_family(*arguments, x, prompts) for x in (family, family[1:]))
+    assert shared[1].peak_nbytes == pytest.approx(alone.peak_nbytes, rel=0.1)
+    assert torch.equal(*(logits(subject.model, prompt(3), x.cache) for x in (shared[1], alone)))
+
+
+def test_quantised_weights_are_compared_with_the_models_own(folder, capsys):
+    out = run(capsys, "eval", "--model", folder, *SMALL, "--task", "fwe", "-s", "int8", "--weights", "int4", "--json")[
+        1
+    ]
+    results = json.loads(out)["results"]
+    assert [(x["setting"], x["weights"]) for x in results] == [("exact", None), ("exact", "int4"), ("int8", "int4")]
+    assert results[0]["kl"] == 0 < results[1]["kl"]
+    assert list(results[1]["tasks"]) == ["fwe", "all"]
+
+
+def test_ratios_are_joined_by_lines_and_their_labels_keep_apart():
+    exact = Measurement("exact", 1000, 0.0, 1.0, 1.0, [True], [True], 1.0, 0)
+    close = [
+        replace(exact, setting=f"int4+{x}:0.{n}", nbytes=200 - n, kl=0.1) for x in ("h2o", "kvzip") for n in (5, 6)
+    ]
+    results = [exact, replace(exact, setting="int8", nbytes=500, kl=0.001), *close]
+    axes = draw(Evaluation("m", "float32", "cpu", "", 9, 9, [0.5], results, {}, None, None, None)).axes[0]
+    assert [len(bars.lines[0].get_xdata()) for bars in axes.containers] == [1, 2, 2]
+    assert [label.get_text() for label in axes.texts] == ["0.5", "0.6"] * 2
+    assert not any(a.get_window_extent().overlaps(b.get_window_extent()) for a, b in combinations(axes.texts, 2))
 
 
 def test_the_default_run_prints_writes_and_draws(folder, tmp_path, capsys):
     files = "--output", tmp_path / "a.json", "--plot", tmp_path / "a.png"
-    code, out, err = run(capsys, "eval", "--model", folder, *SMALL, *files)
+    code, out, err = run(capsys, "eval", "--model", folder, *SMALL, "--task", "niah_single_1", *files)
     document = json.loads((tmp_path / "a.json").read_text())
     assert (code, document["failed"], document["depths"]) == (0, {}, [0.25, 0.75])
     assert [result["setting"] for result in document["results"]] == list(DEFAULT_SETTINGS)
@@ -197,6 +271,7 @@ def test_a_setting_that_fails_costs_the_others_nothing(folder, capsys, monkeypat
         ("--context-length 40000", "context is 32,768"),
         ("--prompt-tokens 20", "at least"),
         ("--prompt-tokens 32768", "leaves"),
+        ("--task hard", "niah_single_1"),
         ("short.txt", "too short"),
         ("short.txt -o short.txt", "another name"),
         ("-o absent/a.json", "Cannot write"),

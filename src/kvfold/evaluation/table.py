@@ -1,22 +1,44 @@
 """An evaluation as text."""
 
+from kvfold.evaluation.measure import ALL_TASKS, Estimate, Measurement
 from kvfold.evaluation.run import Evaluation
+from kvfold.evaluation.sizing import candidates, needed_bytes
 from kvfold.sizes import readable_bytes
 from kvfold.tables import markdown_table
 
 
 def table(evaluation: Evaluation) -> str:
     reference, length = evaluation.results[0], evaluation.context_length
-    header = ["Setting", "Bytes", "Smaller", "KL", "Top-1", "Perplexity", "Keys in prompt", "Keys after", "Tokens/s"]
-    header += [] if length is None else [f"At {length:,} tokens"]
     rows = []
     for result in evaluation.results:
-        sizes = [readable_bytes(result.nbytes), f"{reference.nbytes / result.nbytes:.1f}x"]
-        quality = [f"{result.kl:.5f}", f"{result.top1_agreement:.1%}", f"{result.perplexity:.2f}"]
-        keys = [_found(result.found_in_prompt), _found(result.found_after)]
-        projected = [] if result.projected_nbytes is None else [readable_bytes(result.projected_nbytes)]
-        rows.append([result.setting, *sizes, *quality, *keys, f"{result.tokens_per_second:.1f}", *projected])
-    return markdown_table(header, rows, left=["Setting"])
+        row = _names(evaluation, result) | {
+            "Bytes": readable_bytes(result.nbytes),
+            "Smaller": f"{reference.nbytes / result.nbytes:.1f}x",
+            "Peak": readable_bytes(result.peak_nbytes),
+            "KL": f"{result.kl:.5f}" + ("" if result.kl_error is None else f" +/-{result.kl_error:.5f}"),
+            "Top-1": f"{result.top1_agreement:.1%}",
+            "Perplexity": f"{result.perplexity:.2f}",
+            "Keys in prompt": _found(result.found_in_prompt),
+            "Keys after": _found(result.found_after),
+        }
+        if tasks := result.tasks.get(ALL_TASKS):
+            row |= {"Tasks": _percent(tasks.correct), "Same reply": _percent(tasks.agreement)}
+        row["Tokens/s"] = f"{result.tokens_per_second:.1f}"
+        if result.projected_nbytes is not None:
+            row[f"At {length:,} tokens"] = readable_bytes(result.projected_nbytes)
+            row["Peak there"] = readable_bytes(needed_bytes(result))
+        rows.append(row)
+    return _table(rows)
+
+
+def task_table(evaluation: Evaluation) -> str:
+    """Each cell is the share of correct answers, and then the agreement."""
+    rows = []
+    for result in evaluation.results:
+        cells = {name: f"{_percent(x.correct)}, {_percent(x.agreement)}" for name, x in result.tasks.items()}
+        del cells[ALL_TASKS]
+        rows.append(_names(evaluation, result) | cells)
+    return _table(rows)
 
 
 def remarks(evaluation: Evaluation) -> list[str]:
@@ -30,11 +52,26 @@ def remarks(evaluation: Evaluation) -> list[str]:
 
 def recommendation(evaluation: Evaluation, memory_limit: int) -> str:
     goal = f"{evaluation.context_length:,} tokens in {readable_bytes(memory_limit)}"
-    sizes = {result.setting: result.projected_nbytes or 0 for result in evaluation.results}
+    sizes = {result.setting: needed_bytes(result) for result in candidates(evaluation.results)}
     name = evaluation.best or min(sizes, key=sizes.__getitem__)
     verdict = f"Best for {goal}:" if evaluation.best else f"No measured setting fits {goal}. The smallest is"
-    return f"{verdict} {name}, at about {readable_bytes(sizes[name])}."
+    return f"{verdict} {name}, at a peak of about {readable_bytes(sizes[name])}."
+
+
+def _names(evaluation: Evaluation, result: Measurement) -> dict[str, str]:
+    weights = {"Weights": result.weights or evaluation.dtype} if evaluation.results[-1].weights else {}
+    return {"Setting": result.setting} | weights
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    return markdown_table(list(rows[0]), [list(row.values()) for row in rows], left=["Setting", "Weights"])
+
+
+def _percent(estimate: Estimate) -> str:
+    return f"{estimate.mean:.0%}" + ("" if estimate.error is None else f" +/-{100 * estimate.error:.0f}")
 
 
 def _found(found: list[bool]) -> str:
+    if not found:
+        return "not run"
     return f"{sum(found)}/{len(found)} " + "".join("+" if one else "-" for one in found)

@@ -33,7 +33,7 @@ def make_trials(
 ) -> list[Trial]:
     """With no `prompt_tokens`, prompts have the default length, or what the text and the model's context allow."""
     keys = random.Random(0).sample(range(10_000, 100_000), count)
-    opening, closing = _chat_frame(tokenizer)
+    opening, closing = chat_frame(tokenizer, _INSTRUCTION, _QUESTION)
     cue, answers = _replies(tokenizer, keys)
     needles = [encode_text(tokenizer, _NEEDLE.format(key)) for key in keys]
 
@@ -67,9 +67,9 @@ def make_trials(
     return trials
 
 
-def _chat_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+def chat_frame(tokenizer: Any, instruction: str, question: str) -> tuple[list[int], list[int]]:
     """What comes before the passage and what comes after it, in the model's chat format."""
-    one, other = (Prompts(tokenizer, f"{_INSTRUCTION}\n\n{x}", None).conversation([_QUESTION]) for x in ("a", "I"))
+    one, other = (Prompts(tokenizer, f"{instruction}\n\n{x}", None).conversation([question]) for x in ("a", "I"))
     before = min(shared_length(one, other), len(one) - 1)
     after = shared_length(one[:before:-1], other[:before:-1])
     return one[:before], one[len(one) - after :]

@@ -41,8 +41,13 @@ def evaluate(
     trials: Annotated[
         int, typer.Option("--trials", min=1, max=1000, help="Passages, each with a key at another depth.")
     ] = 5,
+    tasks: Annotated[
+        list[str] | None,
+        typer.Option("--task", help="A RULER task, such as vt, or none. Repeatable.", show_default="all six"),
+    ] = None,
+    task_trials: Annotated[int, typer.Option("--task-trials", min=1, max=1000, help="Texts for each task.")] = 1,
     memory_limit: Annotated[
-        str | None, typer.Option("--memory-limit", help="Such as 500MB: name the best setting whose cache fits.")
+        str | None, typer.Option("--memory-limit", help="Such as 500MB: name the best setting whose peak fits.")
     ] = None,
     context_length: Annotated[
         int | None, typer.Option("--context-length", min=1, help="Estimate each cache's size at this many tokens.")
@@ -77,25 +82,39 @@ def evaluate(
         named.append(flagged)
 
     from kvfold.evaluation import run
-    from kvfold.evaluation.table import recommendation, remarks, table
+    from kvfold.evaluation.table import recommendation, remarks, table, task_table
+    from kvfold.evaluation.tasks import SHORT_TOKENS, TASKS, make_cases
     from kvfold.evaluation.trials import make_trials
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.hf.model import context_length as context_of
     from kvfold.hf.model import text_config
+    from kvfold.hf.weights import check_weights
 
+    if weights is not None:
+        check_weights(weights)
     quieten_transformers()
-    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device, weights)
+    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)
     longest = context_of(text_config(loaded))
-    cases = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, longest)
-    lengths = f"{len(cases[0].prompt):,} tokens, and {scored_tokens} more after each"
+    passages = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, longest)
+    lengths = f"{len(passages[0].prompt):,} tokens, and {scored_tokens} more after each"
     note(f"Measuring {trials} prompts of {lengths}, from {corpus.source}.")
+    names = [name for name in tasks or TASKS if name != "none"]
+    cases = make_cases(tokenizer, names, task_trials, prompt_tokens or SHORT_TOKENS, longest)
+    if too_long := [name for name in names if all(case.task != name for case in cases)]:
+        note(f"Leaving out {', '.join(too_long)}: such short prompts have no room for that. Raise --prompt-tokens.")
+    quantized = run.Quantized(weights, lambda: load_model(model, dtype, device, weights)) if weights else None
     settings = named or [Setting.parse(spec) for spec in run.DEFAULT_SETTINGS]
-    result = run.evaluate(loaded, tokenizer, corpus.source, cases, settings, context_length, limit)
+    result = run.evaluate(
+        loaded, tokenizer, corpus.source, passages, settings, context_length, limit, cases, quantized, not named
+    )
 
     document = json.dumps(asdict(result), indent=2) + "\n"
     show(document if as_json else table(result))
     if not as_json:
         note("\nKeys are found (+) or missed (-), from the start of the passage to its end.")
+        if cases:
+            note(f"\nCorrect answers and agreement, on tasks of up to {result.task_tokens:,} tokens:\n")
+            note(task_table(result))
     for remark in remarks(result):
         note(remark)
     if limit is not None and not as_json:
