@@ -4,12 +4,17 @@ import asyncio
 import random
 import threading
 from functools import cache
+from queue import SimpleQueue
 
 import models
 import pytest
 import torch
 
 import kvfold
+from kvfold.cache.sequence import Sequence, encode_ids
+from kvfold.hf.loading import load_model, load_tokenizer
+from kvfold.hf.steps import run_feeds
+from kvfold.runtime.feed import Feed
 from kvfold.serving.engine import Engine
 from kvfold.serving.requests import (
     Cancelled,
@@ -151,8 +156,6 @@ def test_a_store_that_hangs_holds_up_no_answer(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("setting", ["int4", "int8+snapkv:0.5+think:0.25", "exact+h2o:48", "int8+kvzip:0.5"])
 def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, chat_model, tmp_path):
-    from kvfold.hf.loading import load_model, load_tokenizer
-
     model, tokenizer, document = load_model(chat_model), load_tokenizer(chat_model), tokens(150)
     prompts = [document + tokens(6, seed) for seed in (1, 2)]
     read = kvfold.prefill(model, torch.tensor([document]), kvfold.Cache.from_setting(model, setting, tokenizer))
@@ -170,15 +173,18 @@ def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, 
         assert_no_leak(engine)
 
 
-def test_a_replay_policy_shares_documents_and_whole_turns(chat_model):
-    from kvfold.hf.loading import load_model, load_tokenizer
-
+def test_a_replay_policy_shares_documents_and_whole_turns_and_can_be_stopped(chat_model, monkeypatch):
     prompts = [tokens(260) + tokens(20, seed) for seed in (1, 2)]
     with Engine(load_model(chat_model), load_tokenizer(chat_model), "int8+kvzip:0.5") as engine:
         requests = [Request(prompt, 3, boundaries=[260, 275], ignore_eos=True) for prompt in prompts]
         results = [job.result() for job in submit_together(engine, requests)]
         turn = prompts[0] + results[0].choices[0].token_ids + tokens(9)
         results.append(engine.generate(Request(turn, 1, boundaries=[260, 288])))
+        jobs = SimpleQueue()
+        monkeypatch.setattr(kvfold.KVzip, "replay", lambda self, replay: jobs.get().cancel() or replay.run([1], None))
+        jobs.put(job := engine.submit(Request(tokens(99, 3))))
+        with pytest.raises(Cancelled):
+            job.result()
     assert [result.usage.reused_tokens for result in results] == [0, 260, 282]
 
 
@@ -190,6 +196,14 @@ def test_a_long_prompt_holds_up_neither_answers_nor_a_short_prompt():
         with pytest.raises(Cancelled):
             long.result()
         assert engine.generate(Request(tokens(20_000, 1)[:130], 1)).usage.reused_tokens == 129
+
+
+def test_a_step_of_two_rows_may_want_only_its_last_logits():
+    """Gemma 4 has a short cut for that, which suits one row."""
+    stock_model, model = models.pair("gemma4_text")
+    empty = Sequence(kvfold.Cache(model, "exact")._settings)
+    logits, _ = run_feeds(model, [Feed(empty, encode_ids(tokens(count))) for count in (5, 9)], [13])
+    models.assert_close(logits[0], models.logits(stock_model, models.prompt(9))[0, -1])
 
 
 def test_rows_on_both_sides_of_long_rope():

@@ -1,6 +1,6 @@
 """A model as the engine needs it: bare sequences go in and out, with no `Cache` and no padding."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -58,9 +58,9 @@ class Runner:
     def run(self, feeds: list[Feed], logits_at: list[int]) -> tuple[Tensor, list[Sequence]]:
         return run_feeds(self.model, feeds, logits_at)
 
-    def compress(self, sequence: Sequence) -> Sequence:
-        """Lets the policies act on what is pending in it."""
-        sequence, changes = plan_changes(replayed(self.model, sequence))
+    def compress(self, sequence: Sequence, before_pass: Callable[[], None]) -> Sequence:
+        """Lets the policies act on what is pending in it. A replay is long, and `before_pass` may stop it."""
+        sequence, changes = plan_changes(replayed(self.model, sequence, before_pass))
         apply_changes(sequences := [sequence], 0, changes)
         return sequences[0]
 

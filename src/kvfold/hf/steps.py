@@ -65,9 +65,14 @@ def run_feeds(
     return with_step(model, feeds, lambda step: (_run_packed(model, step, logits_at), step.commit()))
 
 
-def replayed(model: PreTrainedModel, sequence: Sequence) -> Sequence:
+def replayed(model: PreTrainedModel, sequence: Sequence, before_pass: Callable[[], object] = tuple) -> Sequence:
     """With the scores of its policy's replay, if one is pending."""
-    return score_by_replay(sequence, lambda feed, see: with_step(model, [feed], lambda x: _run_packed(model, x), see))
+
+    def run(feed: Feed, see: Listener) -> None:
+        before_pass()
+        with_step(model, [feed], lambda step: _run_packed(model, step), see)
+
+    return score_by_replay(sequence, run)
 
 
 def with_step(
@@ -180,7 +185,8 @@ def _run_packed(model: PreTrainedModel, step: Step, logits_at: list[int] | None 
     if any(feed.media for feed in step.feeds):
         add_media(inputs, step.feeds, step.firsts)
     wanted = [first - 1 for first in step.firsts[1:]] if logits_at is None else logits_at
-    if (is_sliced := "logits_to_keep" in inputs) and wanted != [total - 1]:
+    # Given a count, Gemma 4 drops the earlier queries of its last layers, which takes the pass for one row.
+    if (is_sliced := "logits_to_keep" in inputs) and (wanted != [total - 1] or len(step.feeds) > 1):
         inputs["logits_to_keep"] = torch.tensor(wanted, dtype=torch.long, device=device)
     cache = PassCache(step.settings.model)
     forward = ForwardPass(cache, step, 1, total, 0, None)

@@ -31,6 +31,7 @@ from kvfold.serving.sampling import likeliest
 
 Result = TypeVar("Result")
 
+_CANCELLED = "The request was cancelled."
 _NO_ROOM = (OutOfPages, torch.OutOfMemoryError)
 
 
@@ -79,7 +80,7 @@ class Scheduler:
             if message is not None:
                 self._waiting.append(message)
         for work in {row.work for row in (*self.running, *self._waiting) if has_news and row.work.job.is_cancelled}:
-            self._fail(work, Cancelled("The request was cancelled."))
+            self._fail(work, Cancelled(_CANCELLED))
 
     def _turn(self) -> bool:
         """Returns False if nothing can happen before a message comes."""
@@ -176,9 +177,14 @@ class Scheduler:
         return logits, places
 
     def _compress(self, rows: list[Row]) -> None:
-        assert rows[0].sequence is not None
+        def stop_if_cancelled() -> None:
+            if row.work.job.is_cancelled:
+                raise Cancelled(_CANCELLED)
+
+        [row] = rows
+        assert row.sequence is not None
         self.memory.reserve([])
-        rows[0].sequence = self._runner.compress(rows[0].sequence)
+        row.sequence = self._runner.compress(row.sequence, stop_if_cancelled)
 
     def _advance(self, row: Row, logits: Tensor, place: range, best: list[int | None]) -> None:
         work, length = row.work, row.length
