@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, DynamicCache
 
 import kvfold
 from kvfold.batch.questions import answer_questions
+from kvfold.documents.prompts import Prompts
 from kvfold.reader import Reader
 
 TOPICS = "loops", "the with statement", "class attributes", "names that are not bound"
@@ -56,7 +57,7 @@ def main() -> None:
     dtype, tokenizer = getattr(torch, options.dtype), AutoTokenizer.from_pretrained(MODEL)
     stock, model = load(dtype, attached=False), load(dtype)
     stock.generation_config.eos_token_id = model.generation_config.eos_token_id = None
-    reader = Reader(model, tokenizer, tokenizer.decode(token_ids(texts()["manual"], options.tokens)[0]))
+    reader = Reader(model, Prompts(tokenizer, tokenizer.decode(token_ids(texts()["manual"], options.tokens)[0]), None))
     theirs, ours = stock_seconds(stock, reader, options.new_tokens), kvfold_seconds(reader, options.new_tokens)
     parts = zip(("Reading", "Answering", "Both"), (*theirs, sum(theirs)), (*ours, sum(ours)), strict=True)
     rows = [[name, f"{one:.1f}", f"{other:.1f}", f"{one / other:.2f}"] for name, one, other in parts]

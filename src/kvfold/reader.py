@@ -1,11 +1,10 @@
 """Reads a document once, and answers any number of conversations about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from kvfold.documents.conversion import Memory
 from kvfold.documents.prompts import Prompts, shared_length
 from kvfold.errors import InvalidInput
 from kvfold.hf.answers import Answer, stream_answer
@@ -16,20 +15,21 @@ from kvfold.hf.prefix_store import PrefixStore
 
 
 class Reader:
-    def __init__(self, model: Any, tokenizer: Any, document: str, memory: Memory | None = None) -> None:
-        self.model, self.tokenizer, self.config = model, tokenizer, text_config(model)
-        self.prompts = Prompts(tokenizer, document, context_length(self.config), memory)
+    def __init__(self, model: Any, prompts: Prompts) -> None:
+        self.model, self.prompts, self.tokenizer, self.config = model, prompts, prompts.tokenizer, text_config(model)
         self.prefix = self.prompts.prefix()
         check_context(self.config, len(self.prefix))
 
     def read(self, cache: Cache, progress: bool = True) -> Cache:
         """Fills an empty cache with the document."""
-        return prefill(self.model, torch.tensor([self.prefix], dtype=torch.long), cache, progress=progress)
+        ids, inputs = torch.tensor([self.prefix], dtype=torch.long), self.prompts.model_inputs(len(self.prefix))
+        return prefill(self.model, ids, cache, model_inputs=inputs, progress=progress)
 
     def read_stored(self, store: PrefixStore, cache_options: dict[str, Any], progress: bool = True) -> Cache:
         """A cache of the document, with as much as possible taken from the store."""
         ids = torch.tensor([[*self.prefix, 0]])  # the store leaves out the last token
-        return store.prefill(self.model, ids, progress=progress, **cache_options)
+        inputs = self.prompts.model_inputs(ids.shape[1])
+        return store.prefill(self.model, ids, model_inputs=inputs, progress=progress, **cache_options)
 
     def room_after(self, prompt: list[int]) -> int | None:
         """How many tokens the model's context leaves for an answer."""
@@ -47,13 +47,20 @@ class Conversation:
         self._cached = reader.prefix
         self._turns: list[str] = []
 
-    def ask(self, question: str, max_new_tokens: int, show: Callable[[str], object] = len) -> Answer:
+    def ask(
+        self,
+        question: str,
+        max_new_tokens: int,
+        show: Callable[[str], object] = len,
+        show_reasoning: Callable[[str], object] = len,
+        sampling: Mapping[str, float] = {},
+    ) -> Answer:
         """A question that fails or is interrupted leaves the conversation as it was."""
         reader = self._reader
         prompt = reader.prompts.conversation([*self._turns, question])
         limit = min(max_new_tokens, reader.room_after(prompt) or max_new_tokens)
         cache = self.cache_for(prompt)
-        answer = stream_answer(reader.model, reader.tokenizer, prompt, cache, limit, show)
+        answer = stream_answer(reader.model, reader.tokenizer, prompt, cache, limit, show, show_reasoning, sampling)
         self.cache, self._cached = cache, (prompt + answer.token_ids)[: cache.get_seq_length()]
         self._turns += question, answer.text
         return answer
@@ -70,4 +77,7 @@ class Conversation:
             if switch is None or not shared <= switch < len(prompt):
                 return fork
         fork.reset()
+        if self._reader.prompts.images_end:  # generate() is given only their placeholders
+            ids, inputs = torch.tensor([prompt[:-1]]), self._reader.prompts.model_inputs(len(prompt) - 1)
+            prefill(self._reader.model, ids, fork, model_inputs=inputs, progress=False)
         return fork

@@ -1,6 +1,7 @@
-"""Makes text safe to print: a terminal obeys the control characters in it."""
+"""Makes text fit to print. A terminal obeys the control characters in it."""
 
 import re
+from collections.abc import Callable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SEQUENCE_START = re.compile(r"[\x1b\x80-\x9f]")
@@ -17,6 +18,20 @@ def printable(text: str) -> str:
 def without_sequences(text: str) -> str:
     """For a pipe, which may end at a terminal. Only the characters that start an escape sequence are spelled out."""
     return _SEQUENCE_START.sub(_spelled, text)
+
+
+class Trimmed:
+    """Shows a text as it arrives, without the white space at either end."""
+
+    def __init__(self, show: Callable[[str], object]) -> None:
+        self.text, self._space, self._show = "", "", show
+
+    def add(self, piece: str) -> None:
+        piece = self._space + piece if self.text else piece.lstrip()
+        shown = piece.rstrip()
+        self.text, self._space = self.text + shown, piece[len(shown) :]
+        if shown:
+            self._show(shown)
 
 
 def _spelled(found: re.Match[str]) -> str:

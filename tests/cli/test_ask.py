@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from datetime import datetime
@@ -9,7 +10,9 @@ import torch
 import transformers as hf
 from models import save_chat_model
 
+from kvfold.cache.sequence import TOKEN_BYTES
 from kvfold.documents import prompts
+from kvfold.runtime import step
 
 TEXT = "The harbour opens at six. Boats leave every hour. " * 5
 
@@ -97,14 +100,17 @@ def test_pickled_weights_are_refused(cli, tmp_path, document):
     assert "safetensors" in err
 
 
-@pytest.mark.parametrize("command", ["", "ask", "batch", "calibrate", "eval", "store"])
-def test_help_imports_nothing_heavy(command):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "kvfold", *command.split(), "-h"], capture_output=True, text=True
-    )
-    assert done.stdout.startswith(f"Usage: kvfold {command}")
-    assert (command or "ask") in done.stdout
-    assert not [name for name in ("torch", "pydantic", "rich") if f" {name}" in done.stderr]
+def test_help_imports_nothing_heavy():
+    commands = ["", "ask", "batch", "calibrate", "eval", "store"]
+    program = f"""
+import contextlib, kvfold.cli
+for command in {commands}:
+    with contextlib.suppress(SystemExit):
+        kvfold.cli.main([*command.split(), "-h"])
+"""
+    done = subprocess.run([sys.executable, "-X", "importtime", "-c", program], capture_output=True, text=True)
+    assert re.findall(r"Usage: kvfold ([a-z]*)", done.stdout) == commands
+    assert not [name for name in ("torch", "numpy", "pydantic", "rich") if f" {name}" in done.stderr]
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "int4"], ["--evict", "kvzip", "--compression-ratio", 0.5]])
@@ -117,6 +123,35 @@ def test_a_second_run_reads_nothing(cli, chat_model, document, options):
     assert os.environ["KVFOLD_STORE"] in cold[2]
     assert "--no-store" in cold[2]
     assert "Keeping" not in unstored[2]
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"), [("llama", "int4+kvzip:0.5"), ("mistral", "int8"), ("qwen3_5_text", "int8")]
+)
+def test_a_second_question_computes_only_its_own_tokens(cli, tmp_path, document, monkeypatch, family, setting):
+    command = (
+        "ask",
+        document,
+        "--model",
+        save_chat_model(tmp_path / "model", family),
+        "-s",
+        setting,
+        "--max-new-tokens",
+        1,
+    )
+    computed, plan = [], step.Step.__init__
+
+    def counting(self, feeds, *others):
+        if feeds[0].sequence.length:  # attach() tries two tokens of its own
+            computed.append(len(feeds[0].ids) // TOKEN_BYTES)
+        plan(self, feeds, *others)
+
+    monkeypatch.setattr(step.Step, "__init__", counting)
+    cli(*command, "-q", "When?", "-q", "How often?")
+    assert computed[-1] == len("How often?|assistant: ")
+    computed.clear()
+    assert json.loads(cli(*command, "--json", "-q", "Why?")[1])["cache"]["reused_tokens"] > len(TEXT)
+    assert computed == [len("Why?|assistant: ")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not move their cache folder")

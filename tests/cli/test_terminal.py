@@ -24,7 +24,7 @@ def assert_harmless(printed):
 
 
 def test_an_answer_in_pieces_and_a_warning(cli, chat_model, monkeypatch):
-    def answer(model, tokenizer, prompt, cache, limit, show):
+    def answer(model, tokenizer, prompt, cache, limit, show, *others):
         warnings.warn(HOSTILE, stacklevel=1)
         for piece in HOSTILE:
             show(piece)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvfold.batch.questions import answer_questions
 from kvfold.batch.results import Outcome
+from kvfold.documents.prompts import Prompts
 from kvfold.errors import KVFoldError
 from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
 from kvfold.hf.prefix_store import PrefixStore
@@ -45,7 +46,10 @@ class Worker:
         try:
             if self._last is None or self._last[0] != text:
                 self._engine.forget()
-                self._last = text, Reader(self._model, self._tokenizer, text, self._memos)
+                self._last = (
+                    text,
+                    Reader(self._model, Prompts(self._tokenizer, text, self._engine.context_length, self._memos)),
+                )
             outcomes = answer_questions(self._engine, self._last[1], questions, self._max_new_tokens)
         except KVFoldError as error:
             return [{"error": str(error)}] * len(questions)

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Model = Annotated[str, typer.Option("--model", help="A name on the Hugging Face Hub, or a folder.")]
+Model = Annotated[
+    str, typer.Option("--model", help="A model or an adapter: its name on the Hugging Face Hub, or its folder.")
+]
 Dtype = Annotated[str, typer.Option("--dtype", help="auto (the checkpoint's), float32, bfloat16 or float16.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, or any other PyTorch device.")]
 Weights = Annotated[
@@ -41,7 +43,7 @@ Encoding = Annotated[str | None, typer.Option("--encoding", help="Of the input f
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", min=1, help="The longest answer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
-_PARTS_OF_A_SETTING = ("format", "evict", "compression_ratio", "budget", "adaptive", "prune", "latent")
+PARTS_OF_A_SETTING = ("format", "evict", "compression_ratio", "budget", "adaptive", "prune", "latent")
 
 
 def given_flags(context: typer.Context, *names: str) -> list[str]:
@@ -53,11 +55,11 @@ def given_flags(context: typer.Context, *names: str) -> list[str]:
 def chosen_setting(context: typer.Context) -> "Setting":
     """From the command's parameter `setting_text`, or else from those that each give a part of a setting."""
     text = context.params["setting_text"]
-    if text is not None and (clashing := given_flags(context, *_PARTS_OF_A_SETTING)):
+    if text is not None and (clashing := given_flags(context, *PARTS_OF_A_SETTING)):
         context.fail(f"--setting cannot be combined with {clashing[0]}. Put the whole setting after --setting.")
 
     from kvfold.setting import Setting
 
     if text is not None:
         return Setting.parse(text)
-    return Setting(**{name: context.params[name] for name in _PARTS_OF_A_SETTING if name in context.params})
+    return Setting(**{name: context.params[name] for name in PARTS_OF_A_SETTING if name in context.params})

@@ -8,17 +8,38 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvfold.documents.conversion import Memory, read_document
-from kvfold.documents.files import MAX_BYTES, STANDARD_INPUT, NoText, display_name
+from kvfold.documents.files import MAX_BYTES, STANDARD_INPUT, NoText, check_size, display_name, read_bytes
 from kvfold.errors import InvalidInput
 
 MAX_FILES = 10_000
 
 _SKIPS_TO_NAME = 20
+_IMAGE_KINDS = {".jpg": "jpeg", ".tif": "tiff"} | {f".{x}": x for x in ("png", "jpeg", "webp", "gif", "bmp", "tiff")}
 
 
 class Source(NamedTuple):
     name: str  # as the model is told it
     text: str
+
+
+class Image(NamedTuple):
+    name: str
+    media_type: str
+    data: bytes  # the file's
+
+
+def is_image(path: Path | str) -> bool:
+    return Path(path).suffix.lower() in _IMAGE_KINDS and not os.path.isdir(path)
+
+
+def read_images(paths: Sequence[Path | str]) -> list[Image]:
+    images, size = [], 0
+    for path in paths:
+        check_size(data := read_bytes(path), str(path))
+        if (size := size + len(data)) > MAX_BYTES:
+            raise InvalidInput(f"With {path}, the images take more than {MAX_BYTES >> 20} MiB. Give fewer.")
+        images.append(Image(str(path), f"image/{_IMAGE_KINDS[Path(path).suffix.lower()]}", data))
+    return images
 
 
 def read_sources(

@@ -114,17 +114,23 @@ def estimate_tokens(tokenizer: Any, text: str) -> int:
     return sum(_count(tokenizer, piece) for piece in pieces) * len(text) // _PIECE
 
 
+def takes_system_message(tokenizer: Any) -> bool:
+    """Some templates refuse one, and some drop it in silence."""
+    chat = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}]
+    return _shows_probe(tokenizer, list(map(_in_parts, chat)) if _needs_parts(tokenizer) else chat)
+
+
 def _needs_parts(tokenizer: Any) -> bool:
     """Some multimodal templates take a message's content only as a list of parts, and drop a string in silence."""
-
-    def shows(message: Mapping[str, Any]) -> bool:
-        try:
-            return _PROBE in tokenizer.apply_chat_template([message], tokenize=False)
-        except Exception:  # a template can raise anything
-            return False
-
     message = {"role": "user", "content": _PROBE}
-    return not shows(message) and shows(_in_parts(message))
+    return not _shows_probe(tokenizer, [message]) and _shows_probe(tokenizer, [_in_parts(message)])
+
+
+def _shows_probe(tokenizer: Any, chat: Sequence[Mapping[str, Any]]) -> bool:
+    try:
+        return _PROBE in tokenizer.apply_chat_template(chat, tokenize=False)
+    except Exception:  # a template can raise anything
+        return False
 
 
 def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -5,8 +5,6 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 PARTIAL = ".partial"
 
 
@@ -40,6 +38,8 @@ def _link(draft: Path, path: Path) -> bool:
 def read_file(path: Path, most: int | None = None) -> memoryview:
     """A private copy. A mapped file could change after its checksum was taken."""
     with open(path, "rb") as file:
+        import numpy as np  # here, because `ask --server` seldom reads a file of the store
+
         size = os.fstat(file.fileno()).st_size
         data = np.empty(size if most is None else min(size, most), np.uint8).data
         return data[: file.readinto(data)]

@@ -1,15 +1,14 @@
 """The prefix store that the command line uses."""
 
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from platformdirs import user_cache_dir
 
 from kvfold.errors import InvalidInput
 from kvfold.sizes import parse_size
-
-if TYPE_CHECKING:
-    from kvfold.storage.prefixes.memos import Memos
+from kvfold.storage.prefixes.locations import open_location
+from kvfold.storage.prefixes.memos import Memos
 
 DEFAULT_LIMIT = "5GB"
 
@@ -18,10 +17,7 @@ class StoreChoice(NamedTuple):
     location: str
     max_bytes: int | None
 
-    def memos(self) -> "Memos":
-        from kvfold.storage.prefixes.locations import open_location  # NumPy would slow --help
-        from kvfold.storage.prefixes.memos import Memos
-
+    def memos(self) -> Memos:
         return Memos(open_location(self.location))
 
 

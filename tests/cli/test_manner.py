@@ -1,0 +1,150 @@
+"""How `ask` asks: a system message, sampling, thinking and images."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from models import save_vision_model
+from PIL import Image
+
+from kvfold.documents.prompts import Prompts
+from kvfold.documents.sources import Image as ImageFile
+from kvfold.hf.cache import Cache
+from kvfold.hf.image_prompts import ImagePrompts
+from kvfold.hf.loading import load_model, load_processor, load_tokenizer
+from kvfold.reader import Conversation, Reader
+
+TEXT = "The harbour opens at six."
+
+
+def ask(cli, model, *flags, stdin=TEXT):
+    code, out, err = cli("ask", "--model", model, "-s", "exact", "--max-new-tokens", 6, "--json", *flags, stdin=stdin)
+    assert code == 0, err
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_a_system_message_and_sampling_are_the_stock_models(cli, chat_model):
+    tokenizer, stock = load_tokenizer(chat_model), hf.AutoModelForCausalLM.from_pretrained(chat_model)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{TEXT}\n\nWhen?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    for flags, options in (
+        ({"temperature": 5.0}, {"do_sample": True, "top_k": 0}),
+        ({"top_p": 0.9, "top_k": 9, "min_p": 0.1}, {"do_sample": True}),
+        ({"repetition_penalty": 9.0}, {}),
+    ):
+        torch.manual_seed(7)
+        ids = stock.generate(**inputs, max_new_tokens=6, **flags, **options)[0, inputs.input_ids.shape[1] :]
+        typed = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        results = ask(cli, chat_model, "--system", "Be brief.", "--seed", 7, *typed, "-q", "When?", "-q", "When?")
+        assert [x["answer"] for x in results] == [tokenizer.decode(ids, skip_special_tokens=True).strip()] * 2
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--temperature=-1",
+        "--temperature=nan",
+        "--top-p=0",
+        "--repetition-penalty=inf",
+        "--api-key=a",
+        "--server=x -sint4",
+    ],
+)
+def test_flags_out_of_range_or_out_of_place_are_usage_errors(cli, flags):
+    code, _, err = cli("ask", *flags.split())
+    assert (code, err[:6]) == (2, "Usage:")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}{{ raise_exception('No') if m.role == 'system' else m.content }}{% endfor %}",
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
+        None,
+    ],
+)
+def test_a_system_message_is_never_dropped(chat_model, template):
+    tokenizer = load_tokenizer(chat_model)
+    tokenizer.chat_template = template
+    prompt = Prompts(tokenizer, TEXT, None, system="Be <|end|> brief.").conversation(["When?"])
+    assert tokenizer.decode(prompt, skip_special_tokens=True).startswith(f"Be <|end|> brief.\n\n{TEXT}")
+
+
+@pytest.mark.parametrize("are_special", [False, True])
+def test_reasoning_is_off_by_default_and_never_in_the_answer(cli, chat_model, tmp_path, monkeypatch, are_special):
+    folder, tokenizer = shutil.copytree(chat_model, tmp_path / "model"), load_tokenizer(chat_model)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=are_special)
+    tokenizer.chat_template += "{% if enable_thinking is not false %}!{% endif %}"
+    tokenizer.save_pretrained(folder)
+    script, calls = "<think>\nSo é.\n</think>\n\nAt six. <|end|>", []
+
+    def generate(model, ids, streamer, max_new_tokens, **options):
+        calls.append((tokenizer.decode(ids[0, -1]) == "!", max_new_tokens))
+        for piece in (ids, *torch.tensor(tokenizer.encode(script)[:max_new_tokens])[:, None]):
+            streamer.put(piece)
+        streamer.end()
+
+    monkeypatch.setattr(hf.LlamaForCausalLM, "generate", generate)
+    _, out, err = cli("ask", "--model", folder, "-q", "When?", stdin=TEXT)
+    assert (out, "Thinking: So é.\n" in err) == ("At six.\n", True)
+    result = json.loads(cli("ask", "--model", folder, "-q", "When?", "--thinking", "--json", stdin=TEXT)[1])
+    assert (result["answer"], result["reasoning"]) == ("At six.", "So é.")
+    _, out, err = cli("ask", "--model", folder, "-q", "When?", "--thinking", "--max-new-tokens", 4, stdin=TEXT)
+    assert (out, "Raise --max-new-tokens" in err) == ("\n", True)
+    assert calls == [(False, 256), (True, 2048 + 1 - len(f"user: {TEXT}\n\nWhen?|assistant: !")), (True, 4)]
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    return save_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+def picture(seed):
+    Image.fromarray(np.random.default_rng(seed).integers(0, 255, (20, 30, 3), np.uint8)).save(
+        file := io.BytesIO(), "PNG"
+    )
+    return file.getvalue()
+
+
+def stock_answer(folder, pictures, turns):
+    processor, stock = load_processor(folder), hf.AutoModelForImageTextToText.from_pretrained(folder)
+    images = [{"type": "image", "image": Image.open(io.BytesIO(data))} for data in pictures]
+    chat = [
+        {"role": ("user", "assistant")[n % 2], "content": [{"type": "text", "text": x}]} for n, x in enumerate(turns)
+    ]
+    chat[0]["content"][:0] = [{"type": "text", "text": f"{TEXT}\n\n"}, *images]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template(chat, **options)
+    ids = stock.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
+    return processor.decode(ids, skip_special_tokens=True).strip()
+
+
+def test_images_are_read_once_and_told_apart_by_content(cli, vision_model, chat_model, tmp_path):
+    files = text, one, other = tmp_path / "a.txt", tmp_path / "one.png", tmp_path / "other.JPG"
+    for path, data in zip(files, (TEXT.encode(), picture(1), picture(2)), strict=True):
+        path.write_bytes(data)
+    first, second = ask(cli, vision_model, one, text, other, stdin="What?\nAnd?\n")
+    assert first["answer"] == stock_answer(vision_model, [picture(1), picture(2)], ["What?"])
+    assert second["answer"] == stock_answer(vision_model, [picture(1), picture(2)], ["What?", first["answer"], "And?"])
+
+    (again,) = ask(cli, vision_model, *files, "-q", "What?")
+    other.write_bytes(picture(3))
+    (changed,) = ask(cli, vision_model, *files, "-q", "What?")
+    assert changed["answer"] == stock_answer(vision_model, [picture(1), picture(3)], ["What?"]) != again["answer"]
+    assert 80 < changed["cache"]["reused_tokens"] < 160 < again["cache"]["reused_tokens"]
+
+    other.write_bytes(picture(3)[:90])
+    assert f"{other} is damaged" in cli("ask", one, other, "--model", vision_model, "-q", "What?")[2]
+    assert "does not read images" in cli("ask", one, "--model", chat_model, "-q", "What?")[2]
+
+
+def test_images_are_read_again_where_the_cache_cannot_go_on(vision_model, monkeypatch):
+    prompts = ImagePrompts(load_processor(vision_model), [ImageFile("a", "image/png", picture(1))], TEXT, None)
+    reader = Reader(load_model(vision_model), prompts)
+    cache = reader.read(Cache(reader.model, format="exact"))
+    monkeypatch.setattr("kvfold.reader.rope_switch", lambda config: len(reader.prefix) + 1)
+    assert Conversation(reader, cache).ask("What?", 6).text == stock_answer(vision_model, [picture(1)], ["What?"])
