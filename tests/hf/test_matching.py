@@ -126,6 +126,19 @@ def test_a_padded_row_equals_its_run_alone(model):
     assert_close(generate(model, ids, together, mask)[1][:, 0], generate(model, ids[:1, 70:], alone)[1][:, 0], 0.01)
 
 
+def test_autocast_does_not_reach_the_fit(monkeypatch):
+    model, dtypes = kvfold.attach(build("llama")), set()
+
+    def record(whole, kept, free, references):
+        dtypes.update((references.outside.dtype, fit.answers_of(whole, references).outputs.dtype))
+        return kept
+
+    monkeypatch.setattr(refit, "fit_head", record)
+    with torch.autocast("cpu"):
+        read(model, prompt(150), kvfold.AttentionMatching(0.5))
+    assert dtypes == {torch.float32}
+
+
 def test_files_and_the_store_keep_the_fit(model, tmp_path):
     ids, options = prompt(301), {"format": "int4", "evict": kvfold.AttentionMatching(0.7), "prune": kvfold.ThinK(0.25)}
     first = kvfold.PrefixStore(tmp_path).prefill(model, ids, **options)

@@ -198,7 +198,8 @@ def _apply(sequence: Sequence, change: Change, exact: tuple[Tensor, Tensor] | No
         changed, clipped = rebuild(history, keep, empty, keys, values)
     if change.references and settings.evict:
         sinks = _sinks(sequence, settings.evict)
-        changed, more = fit_layer(history, changed, keep, change.references, settings.evict, sinks, settings.pools)
+        with torch.autocast(geometry.device.type, enabled=False):
+            changed, more = fit_layer(history, changed, keep, change.references, settings.evict, sinks, settings.pools)
         clipped += more
         if not settings.has_budget:  # a ratio never ranks these tokens again
             changed = changed.with_records(attention=None)

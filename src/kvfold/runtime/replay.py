@@ -54,7 +54,8 @@ class _Replay:
     def run(self, ids: list[int], see: Callable[[ReplayedLayer], None]) -> None:
         def listen(layer: int, history: History, seen: Observation | None, keys: Tensor, values: Tensor) -> None:
             if seen is not None and not history.spec.window:
-                see(_Layer(layer, history.of_layer(layer), len(self.text), seen, keys, values))
+                with torch.autocast(keys.device.type, enabled=False):  # a policy's sums need float32
+                    see(_Layer(layer, history.of_layer(layer), len(self.text), seen, keys, values))
 
         self._run(Feed(self._sequence, encode_ids(ids)), listen)
 
