@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from models import build, logits, pair, prompt
 from oracle import FORMATS, assert_no_leaks, dense_attention, histories, relative_error
+from torch.nn.functional import pad
 from transformers import AttentionInterface, DynamicCache
 
 import kvfold
@@ -38,11 +39,15 @@ def dense_step(module, query, key, value, mask, scaling, source, **_):
     if history and key.shape[2] > 1 and history[0].spec.recent_tokens:
         history = list(map(begin_turn, history))
     decoded = [[x[head, :held] for x in row.decode()] for row in history for head, held in enumerate(row.held)]
+    biases = [row.dense_biases()[head, :held] for row in history for head, held in enumerate(row.held)]
     outputs = []
     for stream, queries in enumerate(query.flatten(0, 1).chunk(len(keys))):
         seen = keys[stream], values[stream]
         if history:
             seen = [torch.cat(pair) for pair in zip(decoded[stream], seen, strict=True)]
+            # A bias is one more channel of the keys, which every query meets with the same weight.
+            seen[0] = torch.cat([seen[0], pad(biases[stream], (0, key.shape[2]))[:, None]], 1)
+            queries = pad(queries, (0, 1), value=1 / scaling)
         outputs.append(dense_attention(queries, seen[0][None], seen[1][None], scaling))
     output = torch.cat(outputs).float().unflatten(0, query.shape[:2]).transpose(1, 2)
     return projection.decode(output) if projection else output, None
@@ -142,11 +147,12 @@ class Caches(RuleBasedStateMachine):
                 values, projections = stock_cache.layers[0].values, cache._settings.projections
                 values = values @ projections[0].value_down if projections else values
                 for row in range(len(ids)):
-                    decoded = histories(cache, row)[0].decode()[1]
+                    history = histories(cache, row)[0]
+                    decoded, is_fitted = history.decode()[1], history.dense_biases().any(1)
                     for head, places in enumerate(cache.held_positions(0, row)):
                         expected = values[row, head, places]
                         error = (decoded[head, : len(places)] - expected).norm(dim=-1)
-                        assert (error <= self.loss * expected.norm(dim=-1)).all()
+                        assert is_fitted[head] or (error <= self.loss * expected.norm(dim=-1)).all()
 
     @invariant()
     def pages_are_accounted_for(self):
