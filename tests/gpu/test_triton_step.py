@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 import torch
 from gpu_helpers import target_for, tolerance
-from models import generate, pair, prompt
+from models import assert_same, build, generate, logits, pair, prompt
 from oracle import relative_error
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import kvfold
 from kvfold.backends.base import Softmax
@@ -18,6 +20,18 @@ from kvfold.cache.settings import Architecture, Settings
 from kvfold.cache.spec import Geometry
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
+
+READS = {"cpu", "item", "tolist", "numpy", "nonzero", "equal", "__bool__", "__int__", "__index__", "__array__"}
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.names.append(function.__name__)
+        return function(*arguments, **(options or {}))
 
 
 @pytest.fixture
@@ -141,20 +155,15 @@ def test_a_document_and_a_question_compile_five_kernels_and_later_questions_none
 def test_scoring_takes_two_launches_and_few_operations_at_any_length(host, target, by_maximum):
     from kvfold.backends.base import Job
 
-    class Count(TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            calls.append(function.__name__)
-            return function(*arguments, **(options or {}))
-
-    kv, calls = kvfold.PagedKVCache(1, 8, 128, "int4", **target.options), []
+    kv, calls = kvfold.PagedKVCache(1, 8, 128, "int4", **target.options), Calls()
     kv.append(0, seq := kv.allocate_sequence(), *torch.zeros(2, 8, 8192, 128))
     job = Job(torch.empty(1, 32, 8192, 128), torch.zeros(1, 8, 1, 8192), kv._history(0, seq).spans())
     host.clear()
-    with Count():
+    with calls:
         target.backend.weigh(job, Softmax(8, False, 0.1), by_maximum)
     assert Counter(event[0] for event in host) == {"upload": 1, "attend_kernel": 2 * 8192 // 2048}
-    assert len([name for name in calls if name not in ("__get__", "stride", "__len__")]) < 30
-    assert not {"cpu", "item", "tolist", "numpy"} & set(calls)
+    assert len([name for name in calls.names if name not in ("__get__", "stride", "__len__")]) < 30
+    assert not READS & set(calls.names)
 
 
 def test_a_launch_that_compiles_says_so(target, monkeypatch, capsys):
@@ -171,3 +180,74 @@ def test_a_launch_that_compiles_says_so(target, monkeypatch, capsys):
     monkeypatch.setattr(launch, "start", wait_for_notice)
     launch._start_first(attend.attend_kernel, (1,), (), {})
     assert "compiling its attend kernel" in notices[0]
+
+
+@pytest.mark.parametrize("options", [{"format": "int4"}, {"format": "fp8_e4m3", "scales": {0: (1, 1), 1: (1, 1)}}])
+def test_decoding_reads_nothing_back_and_still_knows_its_tokens(host, options, tmp_path):
+    model, mask, calls, passes = kvfold.attach(build("llama")), torch.ones(2, 20, dtype=torch.long), Calls(), []
+    cache, mask[0, :3] = kvfold.Cache(model, backend="triton", **options), 0
+    model.register_forward_pre_hook(lambda *_: calls.names.clear())
+    model.register_forward_hook(lambda *_: passes.append(READS & set(calls.names)))
+    with calls:
+        ids = generate(model, prompt(20, 2), cache, mask, new=4)[0]
+        token = ids[:, -1:].clone()
+        for _ in range(2):
+            logits(model, token, cache)
+    assert passes[0]
+    assert passes[1:] == [set()] * 5
+    token.zero_()
+    cache.crop(-1)
+    cache.save(tmp_path / "cache")
+    for each in (cache, kvfold.Cache.load(tmp_path / "cache", model)):
+        assert [x.token_ids.tolist() for x in each._rows.sequences] == [ids[0, 3:].tolist(), ids[1].tolist()]
+
+
+class Recording(TorchDispatchMode):
+    """A CUDA graph's behaviour on the CPU: it runs the same operations on the same memory, and no other Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.actions = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if operation.namespace == "kvfold":
+            with self:
+                return operation.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments)
+        assert operation is not torch.ops.aten._local_scalar_dense.default
+        result = operation(*arguments, **(options or {}))
+
+        def again():
+            for old, new in zip(
+                tree_leaves(result), tree_leaves(operation(*arguments, **(options or {}))), strict=True
+            ):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        self.actions.append(again)
+        return result
+
+
+def test_a_captured_step_replays_with_later_plans(target, monkeypatch):
+    from kvfold.backends.triton import launch
+
+    def capture(call, device):
+        start, recording = launch.start, Recording()
+        with monkeypatch.context() as patch, recording:
+            patch.setattr(launch, "start", lambda *x: recording.actions.append(lambda: start(*x)))
+            result = call()
+        captures.append(recording)
+        return lambda: [action() for action in recording.actions], result
+
+    model, captures = kvfold.attach(build("llama", num_hidden_layers=1, num_key_value_heads=1).to(target.device)), []
+    if target.device.type == "cpu":
+        monkeypatch.setattr("kvfold.hf.graphs.capture", capture)
+        monkeypatch.setattr("kvfold.backends.triton.calls._PROGRAMS_PER_PROCESSOR", 2)  # the interpreter is slow
+    monkeypatch.setenv("KVFOLD_CUDA_GRAPHS", "1")
+    for tokens, new in ((62, 5), (9, 2)):  # into a new page, and then with another cache
+        ids = prompt(tokens).to(target.device)
+        cache, other = (kvfold.Cache(model, "exact", backend=name) for name in ("triton", "torch"))
+        assert_same(generate(model, ids, cache, new=new), generate(model, ids, other, new=new))
+        assert cache._ran[1] == "The step ran as a CUDA graph."
+    assert len(captures) == (target.device.type == "cpu")
+    model.lm_head.register_forward_hook(lambda *call: call[2] * 0)
+    assert not logits(model, ids[:, :1], cache).any()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,6 +18,9 @@ from kvfold.policies.fit import References
 
 TOKEN_BYTES = 4
 UNKNOWN = -1  # the id of a token that nothing can be matched to; ids below it stand for embeddings or images
+
+# The places and the ids, each a tensor [1], of tokens that are UNKNOWN until asked for: reading waits for the device.
+Unread = tuple[tuple[int, Tensor], ...]
 
 
 class Observation(NamedTuple):
@@ -49,6 +53,7 @@ class Sequence(NamedTuple):
     judged_at: int = 0  # the policies' choices and scores depend on the tokens up to here
     clipped: int = 0
     pending: Pending | None = None
+    unread: Unread = ()
 
     @property
     def length(self) -> int:
@@ -56,7 +61,14 @@ class Sequence(NamedTuple):
 
     @property
     def token_ids(self) -> NDArray[np.int32]:
-        return np.frombuffer(self.ids, np.int32)
+        ids = np.frombuffer(self.ids, np.int32)
+        if self.unread:
+            ids, (places, tokens) = ids.copy(), zip(*self.unread, strict=True)
+            ids[list(places)] = torch.cat(tokens).tolist()
+        return ids
+
+    def with_ids_read(self) -> "Sequence":
+        return self._replace(ids=self.token_ids.tobytes(), unread=()) if self.unread else self
 
     @property
     def position_shift(self) -> int:
@@ -85,6 +97,7 @@ class Sequence(NamedTuple):
             histories=tuple(history.crop(length).trim() for history in self.histories),
             recurrent=self.recurrent and self.recurrent.rewind(length if mark is None else mark),
             ids=self.ids[: length * TOKEN_BYTES],
+            unread=tuple(token for token in self.unread if token[0] < length),
             shifts=tuple(shift for shift in self.shifts if shift[0] <= length),
             reach=self.reach if length else 0,
             judged_at=min(self.judged_at, length),

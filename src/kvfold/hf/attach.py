@@ -18,6 +18,7 @@ from kvfold.hf.prefix_store import PrefixStore
 from kvfold.hf.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, attachment_of, convert, probe
 from kvfold.hf.structure import recognisable
 from kvfold.hf.tokens import placeholder_ids
+from kvfold.hf.traced import CompiledCall, compile_model
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
 
@@ -107,6 +108,8 @@ def detach(model: Model) -> Model:
         recurrent.uninstall(outer)
         for module in reversed(list(outer.modules())):
             restore(module)
+            if isinstance(compiled := module._compiled_call_impl, CompiledCall):
+                module._compiled_call_impl = compiled.stock
             vars(module).pop(ATTACHMENT, None)
     return model
 
@@ -114,6 +117,7 @@ def detach(model: Model) -> Model:
 def _override_model(model: PreTrainedModel, attachment: Attachment) -> None:
     override(model, "forward", forward, ModelOverride)
     override(model, "_apply", convert, ModelOverride)
+    override(model, "compile", compile_model, ModelOverride)
     if model.can_generate():
         override(model, "generate", generate.generate, ModelOverride)
         if hasattr(attachment.config, "original_max_position_embeddings"):

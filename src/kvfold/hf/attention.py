@@ -12,7 +12,7 @@ from kvfold.backends.base import Softmax
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.internals import causal_mask_function, eager_attention, eager_mask, sdpa_attention_forward, sdpa_mask
 from kvfold.hf.latent import attend_latent
-from kvfold.hf.running import Handle, PagedLength
+from kvfold.hf.running import Handle, PagedLength, TracedLength, running
 
 _ROWS_AT_ONCE = 256
 # Tensors that models hand to every attention function, and that eager attention ignores too.
@@ -99,11 +99,12 @@ def _paged_attention(
 
 
 def mask_or_eager(**options: Any) -> Any:
-    return _checked_mask(**options) if isinstance(options["kv_length"], PagedLength) else eager_mask(**options)
+    is_paged = isinstance(options["kv_length"], (PagedLength, TracedLength))
+    return _checked_mask(**options) if is_paged else eager_mask(**options)
 
 
 def mask_or_sdpa(**options: Any) -> Any:
-    if isinstance(options["kv_length"], PagedLength):
+    if isinstance(options["kv_length"], (PagedLength, TracedLength)):
         return _checked_mask(**options)
     # With this, a missing mask always means causal from the lower right.
     if options["q_length"] not in (1, options["kv_length"]):
@@ -146,10 +147,13 @@ def is_plain_call(options: Mapping[str, Any], window: int) -> bool:
     return tensors <= _IRRELEVANT and not options.get("output_attentions") and options.get("is_causal") is not False
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _require_causal(
     rows: int, queries: int, window: int, mask_function: Any, device: torch.device | str, options: dict[str, Any]
 ) -> None:
     """Models overlay their masks for images and more; on plain text the overlay often changes nothing."""
+    if isinstance(options["kv_length"], TracedLength) and running.forward is not None:
+        options = options | {"kv_length": running.forward.columns + queries, "q_offset": running.forward.columns}
     keys, offset = int(options["kv_length"]), options.get("q_offset", 0)
     for first in range(offset, offset + queries, _ROWS_AT_ONCE):
         count = min(_ROWS_AT_ONCE, offset + queries - first)

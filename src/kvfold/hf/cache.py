@@ -49,6 +49,7 @@ class Cache(PassCache):
     _rows = Rows([])  # replacing this is the only way to change a cache
     _undo: Rows | None = None  # what a failure goes back to, while generate() has rewound the cache and run no pass
     _chunks: list[Chunk] | None = None  # for each row, during a prefill
+    _prompt_columns = 0  # during generate(): the columns after these are its own
     _media: MediaPrompt | None = None  # the prompt that is being read, if it has images
 
     def __init__(
@@ -109,7 +110,7 @@ class Cache(PassCache):
     def fork(self) -> "Cache":
         """An independent cache that shares this one's pages until either is written to, and its byte limit."""
         fork = object.__new__(type(self))
-        vars(fork).update(vars(self), _undo=None, _chunks=None, _media=None)
+        vars(fork).update(vars(self), _undo=None, _prompt_columns=0, _chunks=None, _media=None)
         PassCache.__init__(fork, self._settings.model)
         return fork
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvfold.cache.ragged import Mask
-from kvfold.cache.sequence import Sequence
+from kvfold.cache.sequence import UNKNOWN, Sequence
 from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.checks import has_data, refuse_tracing
 from kvfold.errors import InvalidInput, forget_locals
@@ -19,9 +19,10 @@ from kvfold.hf.media import MediaPrompt
 from kvfold.hf.model import check_context
 from kvfold.hf.overrides import Method
 from kvfold.hf.padding import mask_of, padding_of, repeated
-from kvfold.hf.running import ForwardPass, running
-from kvfold.hf.steps import attachment_of, run_pass, with_step
+from kvfold.hf.running import ForwardPass, PassCache, running
+from kvfold.hf.steps import attachment_of, run_decoding, run_pass, with_step
 from kvfold.hf.tokens import image_positions, media_of, new_shifts, token_ids
+from kvfold.hf.traced import TracedCache, Tracer, can_trace, resuming
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
 from kvfold.storage.cache_file import Rows
@@ -40,20 +41,38 @@ def find_cache(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Cache | None
 
 def forward(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> Any:
     """The outermost model that gets a kvfold cache makes the whole call one step."""
-    inner = None if torch.compiler.is_compiling() else running.forward
+    if torch.compiler.is_compiling():
+        found = [x for x in (*kwargs.values(), *args) if isinstance(x, PassCache) and not isinstance(x, TracedCache)]
+        return _leave_graph(model, stock, args, kwargs) if found else stock(*args, **kwargs)
+    inner = running.forward
     if inner is not None and inner.runner and not args and kwargs.get("cache") is inner.cache:
         return inner.runner.run_decoder(inner, model, stock, kwargs)
     cache = find_cache(args, kwargs)
-    if cache is None or (running.forward is not None and running.forward.cache is cache):
+    if cache is None or (inner is not None and inner.cache is cache):
         return stock(*args, **kwargs)
-    return _all_or_nothing(model, cache, stock, args, kwargs)
+    return _all_or_nothing(model, cache, stock, args, kwargs, getattr(model._compiled_call_impl, "tracer", None))
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _leave_graph(model: PreTrainedModel, stock: Method, args: Any, kwargs: Any) -> Any:
+    return _plan_outside(torch._C._dynamo.eval_frame.get_eval_frame_callback(), model, stock, args, kwargs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _all_or_nothing(model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any) -> Any:
+def _plan_outside(callback: Any, model: PreTrainedModel, stock: Method, args: Any, kwargs: Any) -> Any:
+    cache = find_cache(args, kwargs)
+    if cache is None or cache._is_running:
+        return forward(model, stock, *args, **kwargs)
+    return _all_or_nothing(model, cache, stock, args, kwargs, resuming(callback))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _all_or_nothing(
+    model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, tracer: Tracer | None
+) -> Any:
     undo = [cache._undo or cache._rows] if cache._chunks is None else []
     try:
-        return _run(model, cache, stock, args, kwargs, undo)
+        return _run(model, cache, stock, args, kwargs, undo, tracer)
     except BaseException as error:
         if undo:
             cache._rows = undo[0]
@@ -61,7 +80,9 @@ def _all_or_nothing(model: PreTrainedModel, cache: Cache, stock: Method, args: A
         raise
 
 
-def _run(model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, undo: list[Rows]) -> Any:
+def _run(
+    model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, undo: list[Rows], tracer: Tracer | None
+) -> Any:
     inputs = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs if args else kwargs
     refuse_tracing()
     cache._check_model(model)
@@ -86,7 +107,10 @@ def _run(model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs:
 
     def use(step: Step) -> Any:
         call = (lambda: stock(*args, **kwargs)) if args else (lambda: stock(**inputs))
-        output = run_pass(model, ForwardPass(cache, step, count, tokens, columns, real), call)
+        own, output = ForwardPass(cache, step, count, tokens, columns, real), None
+        if (tracer or cache._backend == "triton") and can_trace(own, inputs, padding is not None):
+            output = run_decoding(model, own, stock, inputs, tracer)
+        output = run_pass(model, own, call) if output is None else output
         new[0].sequences.extend(step.commit())
         return output
 
@@ -110,6 +134,9 @@ def _read_inputs(cache: Cache, inputs: Mapping[str, Any]) -> tuple[Rows, int, Ma
         raise InvalidInput(
             "A kvfold cache takes only a padding mask, [batch, tokens]. For any other mask, use a stock cache."
         )
+    is_generated = tokens == 1 and 0 < cache._prompt_columns <= rows.columns and len(rows.sequences) == count
+    if is_generated and (mask is None or mask.shape[1] == rows.columns + 1):
+        return rows, tokens, None  # generate() has extended what was checked, and reading it would wait for the device
     if not rows.columns or _starts_over(rows, tokens, mask, positions):
         rows = Rows([Sequence(cache._settings)])
     rows = repeated(rows, count)
@@ -171,7 +198,13 @@ def _feeds(
     column: int,
 ) -> list[Feed]:
     attachment, settings, peers = attachment_of(model), cache._settings, len(sequences)
-    ids = token_ids(inputs)
+    given: Any = inputs.get("input_ids")
+    unread = None
+    is_decoding = given is not None and given.shape[1] == 1 and real is None and media is None
+    if is_decoding and (cache._backend == "triton" or not given.is_cpu) and column and cache._chunks is None:
+        ids, unread = np.full((peers, 1), UNKNOWN, np.int32), given.clone().unbind()
+    else:
+        ids = token_ids(inputs)
     if media is not None:
         media.label(ids, column)
     own = list(ids) if real is None else list(map(np.compress, real, ids))
@@ -187,6 +220,8 @@ def _feeds(
         Feed(sequence, new.tobytes(), chunk, cache._drafting, (), marks, peers, may_prune)
         for sequence, new, chunk, marks in zip(sequences, own, chunks, ticks, strict=True)
     ]
+    if unread is not None:
+        feeds = [x._replace(unread=((x.sequence.length, token),)) for x, token in zip(feeds, unread, strict=True)]
     if attachment.image_positions and ids.shape[1] > 1 and inputs["position_ids"].ndim == 3:
         positions = inputs["position_ids"].expand(-1, peers, -1).cpu().numpy()
         for row, feed in enumerate(feeds):

@@ -44,9 +44,17 @@ def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
         prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         cache._undo, cache._media = cache._rows, media_prompt(model, prompt, kwargs)
         _rewind(model, cache, prompt, kwargs)
+        given = next(
+            (x for x in (kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), prompt) if x is not None), None
+        )
+        is_stock_loop = isinstance(given, Tensor) and given.ndim > 1 and kwargs.get("custom_generate") is None
+        cache._prompt_columns = given.shape[1] if is_stock_loop and given is not None else 0
         output = stock(*args, **kwargs)
+        cache._prompt_columns = 0
+        cache._rows = cache._rows._replace(sequences=[x.with_ids_read() for x in cache._rows.sequences])
         cache._undo, cache._media, cache._drafting = None, None, drafting
     except BaseException:
+        cache._prompt_columns = 0
         cache._rows, cache._undo, cache._media, cache._drafting = cache._undo or cache._rows, None, None, drafting
         raise
     return output

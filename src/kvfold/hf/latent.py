@@ -11,7 +11,8 @@ from kvfold.backends.base import Job, Softmax, tokens_of
 from kvfold.errors import InvalidInput
 from kvfold.formats.codecs import saturated
 from kvfold.hf.overrides import own_forward
-from kvfold.hf.running import Handle
+from kvfold.hf.running import Handle, running
+from kvfold.hf.traced import TracedCache
 from kvfold.runtime.step import Step
 
 _CANNOT_ABSORB = "The model's kv_b_proj is quantised, wrapped or offloaded"
@@ -36,6 +37,8 @@ def attend_latent(
     """Pages hold the rotary key as their key and the latent as their value, which also extends the key."""
     expanded, in_latents = softmax._replace(heads=query.shape[1]), softmax._replace(latent=True)
     can_absorb, is_observed = _can_absorb(module.kv_b_proj), layer in step.settings.compressed
+    if not can_absorb and isinstance(step, TracedCache):
+        return _outside_the_graph(layer, module, query, latent, rotary_key, softmax)
     if is_observed and not can_absorb:
         raise InvalidInput(f"{_CANNOT_ABSORB}, so its latents cannot be scored. Leave out evict=, or {_WAY_OUT}")
     plain_width, seen = query.shape[3] - rotary_key.shape[3], None
@@ -52,6 +55,12 @@ def attend_latent(
         return step.attend_afresh(query, keys, values, expanded)
     _warn_once(getattr(module, "config", module))
     return _attend_expanded(step, layer, module, query, latent, rotary_key, expanded)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(*arguments: Any) -> Tensor:
+    assert running.forward is not None
+    return attend_latent(running.forward.step, *arguments)
 
 
 def _warn_once(config: Any) -> None:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import transformers
 from torch import Tensor
@@ -79,6 +79,12 @@ class PagedLength(int):
         self = super().__new__(cls, length)
         self.window = window
         return self
+
+
+class TracedLength(NamedTuple):
+    """Its counterpart in a traced step, whose graph must not depend on the length."""
+
+    window: int
 
 
 class PassCache(transformers.Cache):

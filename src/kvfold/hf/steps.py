@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,10 +18,12 @@ from kvfold.cache.settings import Settings
 from kvfold.cache.spec import Geometry
 from kvfold.errors import InvalidInput
 from kvfold.hf import internals
+from kvfold.hf.graphs import SWITCH, Graphs
 from kvfold.hf.media import add_media
 from kvfold.hf.model import architecture, input_device, last_logits_only
 from kvfold.hf.native import NativeModel, NativePass, current
 from kvfold.hf.running import NOT_ATTACHED, ForwardPass, PassCache
+from kvfold.hf.traced import Tracer, call_stock, run_traced
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.replay import score_by_replay
 from kvfold.runtime.step import GeometryChanged, Listener, Probe, Step
@@ -44,6 +46,7 @@ class Attachment:
     geometries: dict[int, Geometry] = field(default_factory=dict)
     probed_as: object = None  # what those depend on
     native: NativeModel = field(default_factory=NativeModel)
+    graphs: Graphs = field(default_factory=Graphs)
     automatic: Any = None  # an `AutomaticCache`, if there is a setting
 
 
@@ -117,10 +120,25 @@ def run_pass(model: PreTrainedModel, forward: ForwardPass, call: Callable[[], Re
     return result
 
 
+def run_decoding(
+    model: PreTrainedModel, forward: ForwardPass, stock: Any, inputs: Mapping[str, Any], tracer: Tracer | None
+) -> Any:
+    """A pass that can be traced, as a CUDA graph if that is asked for, or else compiled. None if it is neither."""
+    output, reason = None, "The step ran as a CUDA graph."
+    if os.environ.get(SWITCH) == "1":
+        output = attachment_of(model).graphs.run(model, forward, stock, inputs, tracer or call_stock)
+    if output is None and tracer is not None:
+        columns, reason = torch.full((), forward.columns, device=inputs["input_ids"].device), "The model is compiled."
+        output = run_traced(forward, stock, inputs, columns, tracer)
+    if output is not None:
+        forward.cache._ran = "transformers", reason
+    return output
+
+
 def forget_weights(model: nn.Module) -> None:
-    """Lets go of the tensors that native blocks read, which the model may be about to replace."""
+    """Lets go of the tensors that native blocks and graphs read, which the model may be about to replace."""
     if (attachment := vars(model).get(ATTACHMENT)) is not None:
-        attachment.native = NativeModel()
+        attachment.native, attachment.graphs = NativeModel(), Graphs()
 
 
 def convert(model: PreTrainedModel, stock: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

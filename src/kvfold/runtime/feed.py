@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kvfold.cache.ragged import Mask
-from kvfold.cache.sequence import TOKEN_BYTES, Sequence
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence, Unread
 
 # On a warm sequence, a step this long counts as a document and not as a question.
 DOCUMENT_TOKENS = 256
@@ -36,6 +36,7 @@ class Feed(NamedTuple):
     peers: int = 1  # the rows that share one budget for snapshots
     may_prune: bool | None = None
     media: Any = None  # what gives the model the images behind negative ids
+    unread: Unread = ()  # to add to the sequence's
 
     @property
     def starts_turn(self) -> bool:

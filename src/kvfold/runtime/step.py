@@ -95,6 +95,14 @@ class Step:
         self._run(layer, keys, values, Asking(queries, output, asked, softmax))
         return output
 
+    def read(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """As `attend`, but it leaves the new tokens to `append`."""
+        written, self.written = self.written, {layer}
+        try:
+            return self.attend(layer, queries, keys, values, softmax)
+        finally:
+            self.written = written
+
     def attend_afresh(
         self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax, asked: list[int] | None = None
     ) -> Tensor:
@@ -126,9 +134,8 @@ class Step:
         for feed, histories, state, clips in zip(self.feeds, self._after, states, clipped, strict=True):
             old, ids = feed.sequence, feed.sequence.ids + feed.ids
             shifts, reach = old.shifts + feed.shifts, max(old.reach, len(ids) // TOKEN_BYTES)
-            sequences.append(
-                Sequence(old.settings, histories, state, ids, shifts, reach, old.judged_at, old.clipped + clips)
-            )
+            rest = old.judged_at, old.clipped + clips, None, old.unread + feed.unread
+            sequences.append(Sequence(old.settings, histories, state, ids, shifts, reach, *rest))
         for row, observer in self._observers.items():
             sequences[row] = observer.commit(sequences[row])
         return sequences

@@ -132,7 +132,7 @@ def add_rows(contents: Contents, settings: Settings, rows: Rows, held_elsewhere:
 
 
 def add_tokens(contents: Contents, sequences: list[Sequence]) -> None:
-    contents.add("token_ids", np.frombuffer(b"".join(sequence.ids for sequence in sequences), np.int32).copy())
+    contents.add("token_ids", np.frombuffer(b"".join(x.token_ids.tobytes() for x in sequences), np.int32).copy())
     contents.add("judged_at", np.array([sequence.judged_at for sequence in sequences], np.int64))
     contents.add("reach", np.array([sequence.reach for sequence in sequences], np.int64))
 
