@@ -83,7 +83,7 @@ def run(codecs, widths, dtype=torch.bfloat16, tokens=1, options=False, side=None
 
 def decoding(*codecs):
     """As an 8B model's step."""
-    run((codecs or ("int4", "int4"))[-2:], (128, 128), side="bfloat16", append=False)
+    run(codecs or ("int4", "int4"), (128, 128), side="bfloat16", append=False)
 
 
 def integers():

@@ -43,7 +43,8 @@ def test_every_kernel_compiles(target):
             assert "mma" in instructions
         if report["kernel"] == "append_kernel":
             # Any of these would round differently from the reference encoder, and only on a GPU.
-            assert [name for name in ("fma.", ".ftz", ".approx", "div.full") if name in instructions] == []
+            inexact = instructions.replace("fma.rn.f16x2", "")  # that one unpacks codes, and is exact
+            assert [name for name in ("fma.", ".ftz", ".approx", "div.full") if name in inexact] == []
 
 
 def test_cpu_tensors_need_the_interpreter(target, monkeypatch):

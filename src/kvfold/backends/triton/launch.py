@@ -12,12 +12,12 @@ from kvfold.errors import BackendUnavailable
 
 INTERPRETED: bool = triton.knobs.runtime.interpret if hasattr(triton, "knobs") else False
 
-_OLDEST_TRITON = (3, 7)
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 _NOTICE_SECONDS = 0.5  # a launch that takes longer is compiling, and not just reading Triton's cache
 _launched: set[tuple[Any, ...]] = set()
 _interpreter = threading.Lock()  # it keeps the running program's id in a global
 
-if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+if VERSION < (3, 7):
     raise ImportError(f"it needs Triton 3.7 or later, not {triton.__version__}")
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from kvfold.backends.triton import launch
 
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
+BATCHES_PRODUCTS = tl.constexpr(launch.VERSION >= (3, 8))
 SMALLEST_SCALE = tl.constexpr(2.0**-100)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3e38)
@@ -42,7 +43,30 @@ def narrow(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def multiply_add(x, FACTOR: tl.constexpr, TERM: tl.constexpr):
+    """On float16, two at a time. From 3.8 on, Triton would take each pair apart and put it together again."""
+    if INTERPRETED:
+        return x * FACTOR + TERM
+    else:
+        operands = [x, tl.full(x.shape, FACTOR, tl.float16), tl.full(x.shape, TERM, tl.float16)]
+        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.float16, True, 2)
+
+
+@triton.jit
 def product(a, b, total):
+    """From Triton 3.8 on, Hopper takes even eight columns to its warp-group instruction, whose operands then go through
+    shared memory. A batch of four products, one for each warp, keeps them in registers."""
+    M: tl.constexpr = a.shape[0]
+    if b.shape[1] == 8 and M >= 64 and BATCHES_PRODUCTS:
+        quarters = None if total is None else tl.reshape(total, (4, M // 4, 8))
+        b = tl.broadcast_to(b[None, :, :], (4, b.shape[0], 8))
+        return tl.reshape(_product(tl.reshape(a, (4, M // 4, a.shape[1])), b, quarters), (M, 8))
+    else:
+        return _product(a, b, total)
+
+
+@triton.jit
+def _product(a, b, total):
     if INTERPRETED:  # which cannot multiply bfloat16
         return tl.dot(widen(a), widen(b), total)
     elif a.dtype == tl.float32:

@@ -6,7 +6,7 @@ that attention sums over is last, and it is also the axis along which words are 
 import triton
 import triton.language as tl
 
-from kvfold.backends.triton.numbers import from_bfloat16
+from kvfold.backends.triton.numbers import from_bfloat16, multiply_add
 
 
 @triton.jit
@@ -112,5 +112,6 @@ def _levels(words, BITS: tl.constexpr, DEALT: tl.constexpr):
     pairs &= ((1 << BITS) - 1) * 0x10001
     if DEALT and BITS < 8:
         pairs = tl.permute(tl.reshape(pairs, (words.shape[0], words.shape[1], 8 // BITS, 2)), (0, 2, 1, 3))
-    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    return halves * 32768.0 - ((1 << BITS) - 1) / 1024
+    # Joined before they are narrowed, or Triton 3.8 would not give a thread four codes at a time.
+    halves = tl.join(pairs, pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    return multiply_add(halves, 32768.0, -((1 << BITS) - 1) / 1024)
