@@ -146,7 +146,7 @@ def error_of(job, softmax):
     return np.max(errors)
 
 
-def tolerance(target, dtype=torch.float32):
-    """The cpu backend rounds queries and weights to 16 bits for integer pages, whatever the dtype."""
+def tolerance(target, dtype=torch.float32, is_narrow=False):
+    """The cpu backend rounds queries and weights for integer pages: to 16 bits, or to 8 for those that are narrow."""
     rounding = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 6e-3}[dtype]
-    return rounding + (1e-3 if target.backend.name == "cpu" else 0)
+    return rounding + (0 if target.backend.name != "cpu" else 3e-2 if is_narrow else 1e-3)

@@ -16,7 +16,9 @@ def check(target, jobs, softmax):
         softmax = softmax._replace(sinks=softmax.sinks.to(target.device))
     target.backend.attend(jobs, softmax)
     for job in jobs:
-        assert error_of(job, softmax) < tolerance(target, job.queries.dtype)
+        planes = [plane for span in job.spans for plane in (span.memory.layout.keys, span.memory.layout.values)]
+        is_narrow = any(plane.codec.is_narrow for plane in planes)
+        assert error_of(job, softmax) < tolerance(target, job.queries.dtype, is_narrow)
 
 
 @pytest.mark.parametrize("codec", CODECS)

@@ -22,7 +22,7 @@ def test_forks_decode_together(target, format, window):
     queries = list(torch.randn(2, 3, 1, 64, device=target.device))
     for seq, query, output in zip(sequences, queries, kv.attend(0, sequences, queries), strict=True):
         expected = dense_attention(*(x.cpu() for x in (query, *kv.get_kv(0, seq))), window=window)
-        assert relative_error(output.cpu(), expected) < tolerance(target)
+        assert relative_error(output.cpu(), expected) < tolerance(target, is_narrow=format == "int4")
         kv.free_sequence(seq)
     assert kv.backend == target.backend.name
     assert kv.nbytes == 0
@@ -50,7 +50,7 @@ def test_pages_written_here_carry_on_under_every_other_backend(target):
         assert torch.equal(pages.bytes(), home.bytes())
         job, softmax = job_for(other, queries, 64, [pages.span()]), Softmax(1, False, 0.125)
         other.backend.attend([job], softmax)
-        assert error_of(job, softmax) < tolerance(other)
+        assert error_of(job, softmax) < tolerance(other, is_narrow=True)
 
 
 @pytest.mark.parametrize("name", ["triton", "webgpu"])
