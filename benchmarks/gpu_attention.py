@@ -96,8 +96,7 @@ def compare(options: argparse.Namespace, batch: int, tokens: int, device: torch.
     return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, nargs="+", default=[32_768, 131_072])
     parser.add_argument("--formats", nargs="+", default=["exact", "int8", "int4", "fp8_e4m3", "fp8_e5m2"])
@@ -106,7 +105,9 @@ def main() -> None:
     parser.add_argument("--head-dim", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--device", default="cuda", help="cpu, with TRITON_INTERPRET=1, only shows that this runs")
-    options = parser.parse_args()
+
+
+def open_device(options: argparse.Namespace) -> torch.device:
     torch.manual_seed(0)
     try:
         kvfold.PagedKVCache(1, 1, 1, device=options.device, backend="triton")
@@ -117,7 +118,10 @@ def main() -> None:
         torch.cuda.set_device(device)
     name = torch.cuda.get_device_name() if device.type == "cuda" else "Triton's interpreter (the times mean nothing)"
     print(f"{name}, torch {torch.__version__}, triton {sys.modules['triton'].__version__}\n")
+    return device
 
+
+def report(options: argparse.Namespace, device: torch.device) -> None:
     rows = []
     for batch in options.batches:
         for tokens in options.tokens:
@@ -126,6 +130,12 @@ def main() -> None:
             except (torch.OutOfMemoryError, kvfold.OutOfPages):
                 print(f"Batch {batch} at {tokens:,} tokens does not fit in this GPU's memory.", file=sys.stderr)
     table(["Batch", "Tokens", "Cache", "Device ms", "Host ms", "SDPA / this", "Plain read / this", "Error"], rows)
+
+
+def main() -> None:
+    add_options(parser := argparse.ArgumentParser(description=__doc__))
+    options = parser.parse_args()
+    report(options, open_device(options))
 
 
 if __name__ == "__main__":
