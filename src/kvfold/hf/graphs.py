@@ -88,7 +88,7 @@ class Graphs:
         step.written.update(step.prepared)
         return tree_map_only((Tensor, type), lambda x: forward.cache if x is PassCache else x.clone(), graph.output)
 
-    def _key(self, model: Any, forward: ForwardPass, inputs: Mapping[str, Any]) -> Hashable | None:
+    def _key(self, model: Any, forward: ForwardPass, inputs: Mapping[str, Any]) -> Any:
         """All that the captured launches depend on. One thread has the graphs, since they have one set of buffers."""
         step, shape = forward.step, forward.step.settings.model
         self._thread = self._thread or threading.get_ident()
@@ -108,7 +108,7 @@ class Graphs:
             return None
         described = ((name, (x.shape, x.dtype) if isinstance(x, Tensor) else x) for name, x in others.items())
         modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")
-        gains = getattr(step.settings, "key_gains", None)  # the graph reads this very object's tensors
+        gains = step.settings.key_gains  # the graph reads this very object's tensors
         return type(model), structure, modes, id(gains), gains, tuple(described)
 
 
