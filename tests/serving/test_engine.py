@@ -154,8 +154,17 @@ def test_a_store_that_hangs_holds_up_no_answer(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("setting", ["int4", "int8+snapkv:0.5+think:0.25", "exact+h2o:48", "int8+kvzip:0.5"])
-def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, chat_model, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "shares"),
+    [
+        ("int4", [100, 150]),
+        ("int8+snapkv:0.5+think:0.25", [0, 0]),
+        ("exact+h2o:48", [0, 0]),
+        ("int8+kvzip:0.5", [0, 150]),
+        ("int8+matching:0.5", [0, 150]),
+    ],
+)
+def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, shares, chat_model, tmp_path):
     model, tokenizer, document = load_model(chat_model), load_tokenizer(chat_model), tokens(150)
     prompts = [document + tokens(6, seed) for seed in (1, 2)]
     read = kvfold.prefill(model, torch.tensor([document]), kvfold.Cache.from_setting(model, setting, tokenizer))
@@ -169,7 +178,7 @@ def test_a_lossy_setting_answers_as_its_cache_does_and_keeps_the_rules(setting, 
         again = engine.generate(requests[1])
         assert (again.choices[0].token_ids, again.usage.reused_tokens) == (expected[1], 150)
         reused = [engine.generate(Request([*document[:x], 0, 1, 2], 1)).usage.reused_tokens for x in (100, 150)]
-        assert reused == {"int4": [100, 150], "int8+kvzip:0.5": [0, 150]}.get(setting, [0, 0])
+        assert reused == shares
         assert_no_leak(engine)
 
 
