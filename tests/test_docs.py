@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from servers import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvfold
 from kvfold.cli.options import DEFAULT_MODEL
+from kvfold.serving.http.service import Service
 
+SERVER = "http://127.0.0.1:8000"
 ROOT = Path(__file__).parent.parent
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -34,7 +37,11 @@ def test_examples_run(page, chat_model, vision_model, tmp_path, monkeypatch):
     }
     given = set(names)
     for example in examples(page):
-        if '"cuda"' not in example or torch.cuda.is_available():
+        if SERVER in example:
+            engine = kvfold.Engine(names["model"], tokenizer)
+            with serving(Service(engine, names["model"], tokenizer, "tiny")) as server:
+                exec(example.replace(SERVER, server.url), names)
+        elif '"cuda"' not in example or torch.cuda.is_available():
             exec(example.replace(DEFAULT_MODEL, chat_model).replace(VISION_MODEL, vision_model), names)
     assert set(names) - given - {"__builtins__"}
 

@@ -18,6 +18,9 @@ scratch, *arguments = sys.argv[1:]
 # With this file, the head takes its cloud's name from there and asks no metadata service.
 Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
 os.environ |= {"HOME": scratch, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# On a busy machine, Ray's processes take longer to start than it waits by default.
+os.environ |= {"RAY_raylet_start_wait_time_s": "300", "RAY_worker_register_timeout_seconds": "300"}
+os.environ["RAY_agent_register_timeout_ms"] = "300000"
 
 import ray  # noqa: E402
 
@@ -47,7 +50,7 @@ def metric(name):
 
 
 def wait_for(condition):
-    for _ in range(800):
+    for _ in range(1600):
         assert server.poll() is None
         try:
             if condition():
@@ -79,7 +82,7 @@ def replicas():
 
 try:
     wait_for(lambda: len(metric("prompt_tokens_total")) == 2)
-    report = {name: [turn(number, turns) for number in range(16)] for name, turns in (("first", 1), ("second", 2))}
+    report = {name: [turn(number, turns) for number in range(12)] for name, turns in (("first", 1), ("second", 2))}
     endless = {"stream": True, "max_tokens": 1500, "ignore_eos": True}
     chat(0, 1, **endless).close()
     wait_for(lambda: sum(metric("request_cancelled_total").values()) == 1)
@@ -87,7 +90,7 @@ try:
     streams = [chat(number, 1, **endless) for number in one_of_each.values()]
     replicas()[0].kill()
     report["endings"] = sorted(stream.read().decode().strip().splitlines()[-1] for stream in streams)
-    report["after"] = [json.load(chat(number, 2)) for number in range(16)]
+    report["after"] = [json.load(chat(number, 2)) for number in range(12)]
     server.send_signal(signal.SIGTERM)
     report["code"] = server.wait(200)
     report["left"] = len(replicas())

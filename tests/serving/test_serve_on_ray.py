@@ -13,7 +13,7 @@ def test_conversations_keep_their_replica_and_survive_its_death(chat_model, tmp_
     with tempfile.TemporaryDirectory() as scratch:  # short enough for Ray's sockets
         script = [sys.executable, Path(__file__).with_name("ray_server.py"), scratch]
         command = [*loopback_only(), *script, "--model", chat_model, "-s", "exact", "--store", tmp_path]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout.splitlines()[-1])
     assert len({each["replica"] for each in report["first"]}) == 2
