@@ -64,12 +64,12 @@ def serving() -> Iterator[str]:
 def main() -> None:
     options = start(__doc__, configure)
     text = AutoTokenizer.from_pretrained(MODEL).decode(token_ids(texts()["manual"], options.tokens)[0])
-    subprocess.run([sys.executable, "-c", LOADING, MODEL], check=True, capture_output=True)  # downloads it
     with tempfile.TemporaryDirectory() as folder:
         (document := Path(folder, "manual.txt")).write_text(text)
-        os.environ.update(KVFOLD_STORE=folder, HF_HUB_OFFLINE="1", OMP_NUM_THREADS=str(options.threads))
+        os.environ.update(KVFOLD_STORE=folder, OMP_NUM_THREADS=str(options.threads))
         ask = [*KVFOLD, "ask", str(document), "--max-new-tokens", "1"]
         with serving() as url:
+            os.environ["HF_HUB_OFFLINE"] = "1"  # the server has downloaded the model, and the network is not timed
             commands = {"ask": ask, "ask --server": [*ask, "--server", url]}
             for command in commands.values():
                 seconds([*command, "-q", "Who wrote this?"])

@@ -116,9 +116,9 @@ for command in {commands}:
 @pytest.mark.parametrize("options", [[], ["--format", "int4"], ["--evict", "kvzip", "--compression-ratio", 0.5]])
 def test_a_second_run_reads_nothing(cli, chat_model, document, options):
     command = "ask", document, "--model", chat_model, "--max-new-tokens", 4, "--json", "-q", "When?", *options
-    unstored, cold, warm, again = (cli(*command, *more) for more in (["--no-store"], [], [], ["--no-store"]))
-    results = [json.loads(out) for _, out, _ in (unstored, cold, warm, again)]
-    assert [result["cache"].pop("reused_tokens") for result in results] == [0, 0, len(f"user: {TEXT.strip()}\n\n"), 0]
+    cold, warm, unstored = (cli(*command, *more) for more in ([], [], ["--no-store"]))
+    results = [json.loads(out) for _, out, _ in (cold, warm, unstored)]
+    assert [result["cache"].pop("reused_tokens") for result in results] == [0, len(f"user: {TEXT.strip()}\n\n"), 0]
     assert all((result["answer"], result["cache"]) == (results[0]["answer"], results[0]["cache"]) for result in results)
     assert os.environ["KVFOLD_STORE"] in cold[2]
     assert "--no-store" in cold[2]

@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _run(arguments: list[str]) -> None:
     """Goes straight to a named command: parsing the root's flags imports pydantic, which doubles the time of --help."""
-    command: Any = get_command(build_app())
+    command: Any = get_command(_narrowed(build_app(), arguments[0] if arguments else ""))
     name = "kvfold"
     if arguments and arguments[0] in command.commands:
         command, name, arguments = command.commands[arguments[0]], f"kvfold {arguments[0]}", arguments[1:]
@@ -65,6 +65,15 @@ def _run(arguments: list[str]) -> None:
         note(text.getvalue(), end="")
         status = usage.exit_code
     sys.exit(status or 0)
+
+
+def _narrowed(app: typer.Typer, name: str) -> typer.Typer:
+    """To the named command, if there is one. Preparing the others' flags would delay its start."""
+    named = [x for x in app.registered_commands if (x.name or getattr(x.callback, "__name__", None)) == name]
+    groups = [x for x in app.registered_groups if x.name == name]
+    if named or groups:
+        app.registered_commands, app.registered_groups = named, groups
+    return app
 
 
 def _print_version(wanted: bool) -> None:

@@ -49,7 +49,7 @@ class Server:
     def events(self, body: dict[str, Any]) -> Generator[Any, None, None]:
         for line in self._lines("/chat/completions", {"model": self.model, "stream": True, **body}):
             if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
-                if "error" in (event := json.loads(data)):
+                if (event := json.loads(data)).get("error"):
                     raise KVFoldError(f"The server failed: {_message(data)}")
                 yield event
 
