@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from models import save_vision_model
+from models import build, save_chat_model, save_vision_model
 from PIL import Image
 
 from kvfold.documents.prompts import Prompts
@@ -110,7 +110,7 @@ def picture(seed):
     return file.getvalue()
 
 
-def stock_answer(folder, pictures, turns):
+def stock_answer(folder, pictures, turns, template=None):
     processor, stock = load_processor(folder), hf.AutoModelForImageTextToText.from_pretrained(folder)
     images = [{"type": "image", "image": Image.open(io.BytesIO(data))} for data in pictures]
     chat = [
@@ -118,7 +118,7 @@ def stock_answer(folder, pictures, turns):
     ]
     chat[0]["content"][:0] = [{"type": "text", "text": f"{TEXT}\n\n"}, *images]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    inputs = processor.apply_chat_template(chat, **options)
+    inputs = processor.apply_chat_template(chat, chat_template=template, **options)
     ids = stock.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
     return processor.decode(ids, skip_special_tokens=True).strip()
 
@@ -148,3 +148,23 @@ def test_images_are_read_again_where_the_cache_cannot_go_on(vision_model, monkey
     cache = reader.read(Cache(reader.model, format="exact"))
     monkeypatch.setattr("kvfold.reader.rope_switch", lambda config: len(reader.prefix) + 1)
     assert Conversation(reader, cache).ask("What?", 6).text == stock_answer(vision_model, [picture(1)], ["What?"])
+
+
+def test_a_hybrid_that_gives_images_positions_of_their_own(cli, tmp_path):
+    """Its processor also takes video, which needs torchvision."""
+    tokenizer = load_tokenizer(folder := save_chat_model(tmp_path / "model"))
+    tokenizer.add_tokens(["<|image_pad|>", "<|video_pad|>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for x in m.content %}{{ x.text or '<|image_pad|>' }}{% endfor %}:{% endfor %}"
+    )
+    tokenizer.save_pretrained(folder)
+    sizes = {"patch_size": 2, "temporal_patch_size": 1}
+    hf.Qwen2VLImageProcessorPil(**sizes, size={"shortest_edge": 16, "longest_edge": 512}).save_pretrained(folder)
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64, **sizes}
+    text = build("qwen3_5_text", vocab_size=len(tokenizer)).config.to_dict()
+    config = hf.Qwen3_5Config(text_config=text, vision_config=tower, image_token_id=257, video_token_id=258)
+    hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    (tmp_path / "a.png").write_bytes(picture(1))
+    cold, warm = (ask(cli, folder, "-", tmp_path / "a.png", "-q", "What?")[0] for _ in range(2))
+    assert cold["answer"] == warm["answer"] == stock_answer(folder, [picture(1)], ["What?"], tokenizer.chat_template)
+    assert warm["cache"]["reused_tokens"] > len(TEXT) + 16

@@ -49,7 +49,8 @@ def load_processor(name: str) -> Any:
     adapter = find_adapter(name)
     if not find_spec("PIL"):
         raise InvalidInput('Reading images needs the images extra: pip install ".[images]" in a clone.')
-    return _from_pretrained(transformers.AutoProcessor, adapter.base if adapter else name)
+    kind = None if find_spec("torchvision") else _without_video(type(load_config(name)))
+    return _from_pretrained(kind or transformers.AutoProcessor, adapter.base if adapter else name)
 
 
 def load_config(name: str) -> Any:
@@ -145,6 +146,15 @@ def _stored_dtype(name: str) -> torch.dtype | None:
         with open_shard(path) as shard:
             counts.update(x.get_dtype() for x in map(shard.get_slice, shard.keys()) if len(x.get_shape()) == 2)
     return _STORED_DTYPES.get(max(counts, key=counts.__getitem__, default=""))
+
+
+def _without_video(config_type: type) -> Any:
+    """A processor that also takes video, as Qwen's do, loads that part only with torchvision. Images do not need it."""
+    kind: Any = transformers.PROCESSOR_MAPPING.get(config_type, None)
+    parts = kind.get_attributes() if hasattr(kind, "get_attributes") else []
+    if parts[-1:] != ["video_processor"]:
+        return None
+    return type(kind.__name__, (kind,), {"get_attributes": staticmethod(lambda: parts[:-1]), "video_processor": None})
 
 
 def _processor_template(name: str) -> Any:
