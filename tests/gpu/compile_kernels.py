@@ -86,6 +86,15 @@ def decoding(*codecs):
     run(codecs or ("int4", "int4"), (128, 128), side="bfloat16", append=False)
 
 
+def prompt():
+    run(("int4", "int4"), (128, 128), tokens=64, side="bfloat16")
+
+
+def widest():
+    run(("int8", "int4"), (64, 512), options=True, side="bfloat16", append=False)
+    run(("float32", "float32"), (576, 576), torch.float32, tokens=64, append=False)
+
+
 def integers():
     run(("int8", "int2"), (16, 16), side="bfloat16")
     x = torch.zeros(1, 1, 2, 128, dtype=torch.bfloat16)
@@ -108,14 +117,12 @@ def everything():
         run((name, name), (64, 512), dtype, options=True)
         run((name, name), (19, 80), codec.dtype if codec.is_exact else torch.float32, tokens=64)
     run(("int8", "int4"), (576, 576))
-    run(("float32", "float32"), (576, 576), torch.float32, tokens=64)
+    widest()
 
 
 def main():
-    launch.start, cases = (
-        compile_only,
-        {"decoding": decoding, "integers": integers, "floats": floats, "all": everything},
-    )
+    launch.start = compile_only
+    cases = {case.__name__: case for case in (decoding, prompt, widest, integers, floats)} | {"all": everything}
     for argument in sys.argv[1:]:
         capability, case, *options = argument.split(":")
         triton.runtime.driver.set_active(AbsentGPU(int(capability)))

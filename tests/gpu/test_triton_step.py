@@ -249,5 +249,7 @@ def test_a_captured_step_replays_with_later_plans(target, monkeypatch):
         assert_same(generate(model, ids, cache, new=new), generate(model, ids, other, new=new))
         assert cache._ran[1] == "The step ran as a CUDA graph."
     assert len(captures) == (target.device.type == "cpu")
+    model.lm_head = torch.nn.Linear(64, 5, device=target.device)
+    assert generate(model, ids, cache, new=2)[1].shape[2] == 5
     model.lm_head.register_forward_hook(lambda *call: call[2] * 0)
-    assert not logits(model, ids[:, :1], cache).any()
+    assert not generate(model, ids, cache, new=2)[1].any()

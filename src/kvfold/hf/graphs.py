@@ -13,7 +13,7 @@ from kvfold.errors import BackendUnavailable
 from kvfold.hf.guard import Guard
 from kvfold.hf.overrides import Method, own_forward
 from kvfold.hf.running import ForwardPass, PassCache
-from kvfold.hf.traced import Tracer, run_traced
+from kvfold.hf.traced import Tracer, call_stock, run_traced
 
 SWITCH = "KVFOLD_CUDA_GRAPHS"
 MOST_GRAPHS = 8  # each holds the activations of a step
@@ -57,7 +57,7 @@ class Graphs:
         captured."""
         if (key := self._key(model, forward, inputs)) is None:
             return None
-        step, graph = forward.step, self._graphs.get(key)
+        step, graph = forward.step, self._graphs.get(key := (key, tracer is call_stock))
         prepared: Any = next(iter(step.prepared.values()))
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and name != "attention_mask"}
         if is_new := graph is None:
@@ -97,7 +97,7 @@ class Graphs:
             return None
         if len(prepared) != 1 or (structure := getattr(prepared.pop(), "structure", None)) is None:
             return None
-        if self._guard is None or not self._guard.holds():
+        if self._guard is None or not (all(map(self._guard.covers, model.children())) and self._guard.holds()):
             self._graphs, self._is_plain = {}, all(map(_is_plain, list(model.modules())[1:]))
             self._guard = Guard(model.children(), model.config, lambda _: None)
         hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks

@@ -13,6 +13,8 @@ from kvfold.hf.running import running
 
 Method = Callable[..., Any]
 
+STOCK_LINEAR = nn.Linear.forward
+
 
 class Override:
     """Calls `function(module, original method, ...)`.
@@ -83,10 +85,15 @@ class LinearOverride(Override):
     def __call__(self, input: Tensor) -> Tensor:
         layer: Any = self._module()
         forward = None if torch.compiler.is_compiling() else running.forward
-        if forward and forward.linear and type(layer) is nn.Linear and not torch.is_autocast_enabled("cpu"):
-            output = None if torch.is_grad_enabled() else forward.linear(input, layer.weight, layer.bias)
-            if output is not None:
-                return output
+        if forward and type(layer) is nn.Linear:
+            own: Any = layer._parameters
+            if forward.linear and not torch.is_autocast_enabled("cpu"):
+                output = None if torch.is_grad_enabled() else forward.linear(input, layer.weight, layer.bias)
+                if output is not None:
+                    return output
+            elif nn.Linear.forward is STOCK_LINEAR and "weight" in own and "bias" in own:
+                # The stock method without its slow look-ups, which repays the host for this detour.
+                return nn.functional.linear(input, own["weight"], own["bias"])
         return type(layer).forward(layer, input)  # type: ignore[no-any-return]
 
 

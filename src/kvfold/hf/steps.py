@@ -22,6 +22,7 @@ from kvfold.hf.graphs import SWITCH, Graphs
 from kvfold.hf.media import add_media
 from kvfold.hf.model import architecture, input_device, last_logits_only
 from kvfold.hf.native import NativeModel, NativePass, current
+from kvfold.hf.overrides import STOCK_LINEAR
 from kvfold.hf.running import NOT_ATTACHED, ForwardPass, PassCache
 from kvfold.hf.traced import Tracer, call_stock, run_traced
 from kvfold.runtime.feed import Feed
@@ -32,7 +33,6 @@ Result = TypeVar("Result")
 
 IMPLEMENTATIONS = ("kvfold_sdpa", "kvfold_eager")
 ATTACHMENT = "_kvfold"
-_STOCK_LINEAR = nn.Linear.forward
 
 
 @dataclass
@@ -107,7 +107,7 @@ def run_pass(model: PreTrainedModel, forward: ForwardPass, call: Callable[[], Re
     elif backend is None or backend.decoder is None or len(backends) > 1:
         reason = "Only the cpu backend runs a model's layers."
     else:
-        forward.linear = backend.linear_kernel(math.prod(forward.shape)) if nn.Linear.forward is _STOCK_LINEAR else None
+        forward.linear = backend.linear_kernel(math.prod(forward.shape)) if nn.Linear.forward is STOCK_LINEAR else None
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             reason = "Gradients or autocast are on. Run the model under torch.no_grad(), without autocast."
         elif nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:

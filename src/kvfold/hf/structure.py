@@ -17,14 +17,14 @@ from torch.nn import functional
 from kvfold.backends.blocks import Attention, Block, Matrix, Norm
 from kvfold.checks import has_data
 from kvfold.hf import internals
-from kvfold.hf.overrides import own_forward
+from kvfold.hf.overrides import STOCK_LINEAR, own_forward
 from kvfold.hf.quantized import QuantizedLinear
 
 # The attributes that a block's numbers come from.
 NUMBERS = ["variance_epsilon", "eps", "residual_multiplier", "scaling", "attn_logit_softcapping", "head_dim"]
 NUMBERS += ["layer_idx", "is_causal", "bits", "approximate", "act", "attention_dropout", "p"]
 
-_STOCK_LINEAR, _STOCK_QUANTIZED = nn.Linear.forward, QuantizedLinear.forward
+_STOCK_QUANTIZED = QuantizedLinear.forward
 
 
 class Unrecognised(Exception):
@@ -137,7 +137,7 @@ def _matrix(owner: nn.Module, name: str) -> Matrix:
     module = owner._modules.get(name)
     if type(module) is QuantizedLinear and QuantizedLinear.forward is _STOCK_QUANTIZED:
         matrix = module.matrix()
-    elif type(module) is nn.Linear and nn.Linear.forward is _STOCK_LINEAR:
+    elif type(module) is nn.Linear and nn.Linear.forward is STOCK_LINEAR:
         weight = _tensor(module._parameters.get("weight"))
         matrix = Matrix(weight, module.bias, 0, weight.shape[0], weight.shape[-1])
     else:

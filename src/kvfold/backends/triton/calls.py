@@ -46,6 +46,7 @@ class Appending:
     def __init__(self, records: Records, keys: Tensor, values: Tensor) -> None:
         _, _, self._streams, fields = records.array.shape
         self._run_words, self._signs = self._streams * fields, _rotation_signs(keys.device)
+        self._device = keys.device
         self._pages = min(-(-int(records.array[..., COUNT].max(initial=0)) // PAGE_TOKENS), _MOST_SPLITS)
         self._launches = []
         for kinds in _in_pairs(records) if self._pages else ():
@@ -66,7 +67,7 @@ class Appending:
             launch(
                 append_kernel,
                 (runs * self._streams, self._pages, 2),
-                plan.device,
+                self._device,
                 *(plan, at + first_run * self._run_words, clipped_at, self._streams, main_runs, tokens),
                 *(keys, keys.stride(), values, values.stride(), self._signs, heads, *writers),
                 num_warps=8,
@@ -102,6 +103,7 @@ class Attending:
     ) -> None:
         layers, _, self._streams, fields = records.array.shape
         self._run_words, self._signs = self._streams * fields, _rotation_signs(queries.device)
+        self._device = queries.device
         group, most, tokens = queries.shape[1] // softmax.heads, max(askers.counts), len(queries) * queries.shape[2]
         is_decoding = group * most <= decoding_rows(group) or most == 1
 
@@ -113,8 +115,9 @@ class Attending:
         every = (*readers.values(), *([last] if last else []))
         self._queries = queries_for(softmax.heads, group, is_decoding, softmax.latent, result_width, every)
         self._blocks = -(-group * min(most, _QUERIES_AT_ONCE) // self._queries.rows)
-        self._most, self._pieces = most, range(0, tokens, _QUERIES_AT_ONCE)
-        lengths = np.minimum(records.array[..., STOP] - records.array[..., START], window_of(softmax) + most)
+        self._pieces, self._window = range(0, tokens, _QUERIES_AT_ONCE), window_of(softmax)
+        self._tokens = queries.shape[2], 1 if fresh is None else fresh[0].shape[2]
+        lengths = np.minimum(records.array[..., STOP] - records.array[..., START], self._window + most)
         programs = processors * _PROGRAMS_PER_PROCESSOR
 
         def divide(runs: range, tile: int) -> tuple[int, int]:
@@ -139,6 +142,7 @@ class Attending:
             if parts:
                 self._shares.append(_Share(main.start, self._parts, parts, numbers, (main_reader, side_reader, own)))
             self._parts += parts
+        self._merged_blocks = -(-group * min(most, _QUERIES_AT_ONCE) // merged_rows(result_width or 1, self._parts)[0])
         size = min(tokens, _QUERIES_AT_ONCE) * queries.shape[1] * max(self._parts, 1) * (result_width + 1)
         self._partials = torch.empty(size, dtype=torch.float32, device=queries.device)
 
@@ -156,16 +160,15 @@ class Attending:
     ) -> None:
         """`output_strides` are of [batch, heads, tokens, width]."""
         sinks, constants = None if softmax.sinks is None else softmax.sinks.contiguous(), self._queries
-        at_once, _ = merged_rows(constants.result_width, self._parts)
-        blocks = -(-constants.group * min(self._most, _QUERIES_AT_ONCE) // at_once)
+        blocks = self._merged_blocks
         for low in self._pieces:
             self._launch(plan, at, askers, low, queries, keys, values, softmax, None, None)
             launch(
                 merge_kernel,
                 (self._streams * blocks,),
-                plan.device,
+                self._device,
                 *(askers, self._partials, sinks, output, output_strides),
-                *(blocks, low, low + _QUERIES_AT_ONCE, queries.shape[2], self._parts),
+                *(blocks, low, low + _QUERIES_AT_ONCE, self._tokens[0], self._parts),
                 *(constants.heads, constants.group, constants.result_width),
                 enable_fp_fusion=True,
             )
@@ -205,12 +208,12 @@ class Attending:
             launch(
                 attend_kernel,
                 (self._streams * self._blocks, parts),
-                plan.device,
+                self._device,
                 *(plan, askers, self._partials, queries, queries.stride(), *fresh, self._signs, weights, sinks),
                 *(at + first_run * self._run_words, self._streams, low, low + _QUERIES_AT_ONCE),
-                *(queries.shape[2], 1 if keys is None else keys.shape[2], 0 if weights is None else weights.shape[1]),
+                *(*self._tokens, 0 if weights is None else weights.shape[1]),
                 *(*numbers, first_part, self._parts),
-                *(float(softmax.scale), float(softmax.softcap) or None, window_of(softmax), self._queries, *readers),
+                *(float(softmax.scale), float(softmax.softcap) or None, self._window, self._queries, *readers),
                 num_warps=4,
                 enable_fp_fusion=True,
             )

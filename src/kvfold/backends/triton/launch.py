@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -39,18 +40,30 @@ def check_device(device: torch.device) -> None:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
-    if INTERPRETED:
-        # Masked lanes compute with infinities, which a GPU does not remark on.
-        with _interpreter, np.errstate(all="ignore"):
-            start(kernel, grid, arguments, options)
-        return
-    # Triton launches on the current device, wherever the tensors are.
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        if (variant := (kernel.fn, *arguments[kernel.constexprs[0] :])) in _launched:
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
+            return launch(kernel, grid, device, *arguments, **options)
+    variant = kernel.fn, arguments[_first_constant(kernel.fn) :]
+    try:
+        if variant in _launched or INTERPRETED:
             start(kernel, grid, arguments, options)
         else:
             _start_first(kernel, grid, arguments, options)
             _launched.add(variant)
+    except triton.OutOfResources as error:
+        raise BackendUnavailable(
+            f"This GPU has too little {error.name} for heads of this size and dtype. Use backend='torch'."
+        ) from error
+
+
+def start(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """Apart from `launch`, so that a test can compile in its place."""
+    if INTERPRETED:
+        # Masked lanes compute with infinities, which a GPU does not remark on.
+        with _interpreter, np.errstate(all="ignore"):
+            kernel[grid](*arguments, **options)
+    else:
+        kernel[grid](*arguments, **options)
 
 
 def _start_first(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -59,17 +72,14 @@ def _start_first(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...],
     try:
         timer.start()
         start(kernel, grid, arguments, options)
-    except triton.OutOfResources as error:
-        raise BackendUnavailable(
-            f"This GPU has too little {error.name} for heads of this size and dtype. Use backend='torch'."
-        ) from error
     finally:
         timer.cancel()
 
 
-def start(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """Apart from `launch`, so that a test can compile in its place."""
-    kernel[grid](*arguments, **options)
+@cache
+def _first_constant(function: Any) -> int:
+    """A kernel's constants are its last parameters, and only they have annotations."""
+    return int(function.__code__.co_argcount - len(function.__annotations__))
 
 
 def triton_type(dtype: torch.dtype) -> Any:
