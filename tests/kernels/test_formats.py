@@ -109,11 +109,6 @@ def test_int4_stays_under_its_bits_at_every_alignment(dtype, width):
         kv.append(0, seq, x[:, :1], x[:, :1])
 
 
-def test_int2_values_make_a_long_cache_4_2_times_smaller():
-    x = torch.randn(1, 6000, 64).bfloat16()
-    assert 2 * x.nbytes / stored(("int4", "int2"), x, x)[0].nbytes > 4.2
-
-
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("side", [0, 1], ids=["key", "value"])

@@ -13,7 +13,6 @@ from kvfold.cache.pools import Pool, Pools
 from kvfold.cache.ragged import Mask, Ragged, first, to_front
 from kvfold.cache.segment import Segment
 from kvfold.errors import InvalidInput
-from kvfold.formats import SMALL_PAGE_TOKENS
 from kvfold.formats.codecs import encode, saturated
 from kvfold.formats.packing import Coded, biases_of, merge, pack, raw_bits, unpack
 from kvfold.formats.rotation import rotate
@@ -59,13 +58,13 @@ def refit(
 def begin_turn(history: History) -> History:
     """Remembers the recent tokens, so that a turn which is rolled back and repeated gives the same result.
 
-    It starts from the last page's worth, which is all that there is room to keep. Narrow keys keep them all.
+    It starts from the last few, which are all that there is room to keep. Narrow keys keep them all.
     """
-    recent = history.recent
+    recent, kept = history.recent, history.spec.turn_tokens
     if history.records.channels is None:
-        recent = recent.keep_last(SMALL_PAGE_TOKENS)
-        newest = ~first(recent.lengths - SMALL_PAGE_TOKENS, recent.longest)
-        if recent.longest > SMALL_PAGE_TOKENS:
+        recent = recent.keep_last(kept)
+        newest = ~first(recent.lengths - kept, recent.longest)
+        if recent.longest > kept:
             recent = _compact_segment(recent, newest, np.zeros_like(recent.lengths))
     return history._replace(recent=recent, turn=Turn(recent, history.tokens))
 

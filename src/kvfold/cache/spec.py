@@ -12,6 +12,8 @@ from kvfold.formats import CODECS, MAX_WIDTH, PAGE_TOKENS, SMALL_PAGE_TOKENS, La
 # The first tokens draw much of the attention and the newest most of the rest, so their errors count most.
 LEAD_TOKENS = 16
 RECENT_TOKENS = 32
+# Two bits lose more and leave more room, unless eviction has left so few pages that these would outweigh them.
+INT2_RECENT_TOKENS, INT2_TURN_TOKENS = 64, 48
 FP8_RECENT_TOKENS = 64  # an extra 16-bit copy costs less beside 8 bits than beside 4
 
 
@@ -43,6 +45,7 @@ class LayerSpec(NamedTuple):
     recent_tokens: int
     latent: bool
     fixed_centres: bool
+    turn_tokens: int = SMALL_PAGE_TOKENS  # of the recent ones, which a new turn starts from and keeps
 
     @staticmethod
     def build(
@@ -70,6 +73,9 @@ class LayerSpec(NamedTuple):
         body = Layout.of(keys, narrow_keys or widths[0], values, widths[1], PAGE_TOKENS)
         precise = Layout.of(precise_keys, widths[0], precise_values, widths[1], SMALL_PAGE_TOKENS)
         recent_tokens = RECENT_TOKENS if keys.is_narrow or values.is_narrow or narrow_keys else 0
+        turn_tokens = SMALL_PAGE_TOKENS
+        if "int2" in format and not fixed_centres:
+            recent_tokens, turn_tokens = INT2_RECENT_TOKENS, INT2_TURN_TOKENS
         if recent_fp8 and not recent_tokens and (keys.is_fp8 or values.is_fp8):
             recent_tokens = FP8_RECENT_TOKENS
         return LayerSpec(
@@ -81,6 +87,7 @@ class LayerSpec(NamedTuple):
             recent_tokens,
             latent,
             fixed_centres and keys.is_integer,
+            turn_tokens,
         )
 
     def with_biases(self, pools: Pools, body: bool, precise: bool) -> "LayerSpec":
