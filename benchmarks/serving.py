@@ -77,7 +77,7 @@ def batches(engine: Any, prompts: Prompts, cap: float) -> list[float | str]:
         except TimeoutError:
             return f"under {CLIENTS * count / cap:.0f} (stopped at {cap:.0f} s)"
 
-    engine.complete([prompts.fresh(16)], 2, 4 * cap)
+    engine.complete([prompts.fresh(16)], 2, 2 * cap)
     began = time.perf_counter()
     try:
         engine.complete([prefix], 1, 2 * cap)

@@ -20,7 +20,7 @@ Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n
 os.environ |= {"HOME": scratch, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # On a busy machine, Ray's processes take longer to start than it waits by default.
 os.environ |= {"RAY_raylet_start_wait_time_s": "300", "RAY_worker_register_timeout_seconds": "300"}
-os.environ["RAY_agent_register_timeout_ms"] = "300000"
+os.environ |= {"RAY_agent_register_timeout_ms": "300000"}
 
 import ray  # noqa: E402
 

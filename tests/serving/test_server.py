@@ -140,6 +140,7 @@ def test_inline_images_give_generates_answer_and_are_reused_by_their_content(ser
     stock, processor = hf.AutoModelForImageTextToText.from_pretrained(folder), hf.AutoProcessor.from_pretrained(folder)
     recipe = ServiceRecipe(folder, "tiny", Setting("exact"), "auto", "cpu", None, None, None, 4, 4, False)
     with serving(recipe.start()) as seeing:
+        assert "kvfold:request_success_total 0.0" in seeing.call("/metrics").text
         for colour in ("red", "blue"):
             first, second = (seeing.call(*x).json for x in zip([CHAT, "/v1/messages"], requests(colour), strict=True))
             assert first["choices"][0]["message"]["content"] == second["content"][0]["text"] == expected(colour)

@@ -13,6 +13,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 class Metrics:
     def __init__(self, stats: Callable[[], EngineStats]) -> None:
         self._stats, self._registry = stats, CollectorRegistry()
+        self._at_start = stats()  # the engine's warm-up is no client's request
         self.first_token = self._times("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.between_tokens = self._times("inter_token_latency_seconds", "Between two tokens of one choice.")
         self.whole_request = self._times("e2e_request_latency_seconds", "From a request's arrival to its last token.")
@@ -28,17 +29,17 @@ class Metrics:
             ("idle_prefixes", "Prefixes in memory that no request is using.", stats.prefixes),
         ):
             yield GaugeMetricFamily(f"kvfold:{name}", meaning, value)
-        for name, meaning, value in (
-            ("prefix_cache_queries", "Prompt tokens that were looked up.", stats.prompt_tokens),
-            ("prefix_cache_hits", "Prompt tokens that came from memory or the store.", stats.reused_tokens),
-            ("prompt_tokens", "Prompt tokens, reused or not.", stats.prompt_tokens),
-            ("generation_tokens", "New tokens.", stats.new_tokens),
-            ("num_preemptions", "Times that a running request had to wait for memory.", stats.preemptions),
-            ("request_success", "Requests that were answered.", stats.finished),
-            ("request_failure", "Requests that failed in the engine.", stats.failed),
-            ("request_cancelled", "Requests whose client left.", stats.cancelled),
+        for name, meaning, count in (
+            ("prefix_cache_queries", "Prompt tokens that were looked up.", "prompt_tokens"),
+            ("prefix_cache_hits", "Prompt tokens that came from memory or the store.", "reused_tokens"),
+            ("prompt_tokens", "Prompt tokens, reused or not.", "prompt_tokens"),
+            ("generation_tokens", "New tokens.", "new_tokens"),
+            ("num_preemptions", "Times that a running request had to wait for memory.", "preemptions"),
+            ("request_success", "Requests that were answered.", "finished"),
+            ("request_failure", "Requests that failed in the engine.", "failed"),
+            ("request_cancelled", "Requests whose client left.", "cancelled"),
         ):
-            yield CounterMetricFamily(f"kvfold:{name}", meaning, value)
+            yield CounterMetricFamily(f"kvfold:{name}", meaning, getattr(stats, count) - getattr(self._at_start, count))
         yield from self._registry.collect()
 
     def _times(self, name: str, meaning: str) -> Histogram:

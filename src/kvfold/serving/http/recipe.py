@@ -5,11 +5,13 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvfold.documents.tokens import encode_text
 from kvfold.errors import InvalidInput
 from kvfold.hf.loading import load_config, load_model, load_processor, load_tokenizer, quieten_transformers
 from kvfold.hf.prefix_store import PrefixStore
 from kvfold.serving.engine import Engine
 from kvfold.serving.http.service import Service
+from kvfold.serving.requests import Request
 from kvfold.setting import Setting
 from kvfold.storage.prefixes.choice import StoreChoice
 
@@ -51,6 +53,11 @@ class ServiceRecipe:
             max_running=self.max_running,
             max_waiting=self.max_waiting,
         )
+        try:  # a model's first pass also checks its layers, which the first client should not wait for
+            engine.generate(Request(encode_text(tokenizer, "a b"), 2, ignore_eos=True, share_all=False))
+        except BaseException:
+            engine.close(0)
+            raise
         memory = self.store.memos() if self.store else None
         return Service(engine, model, tokenizer, self.name, thinking=self.thinking, memory=memory, processor=processor)
 
