@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,9 +18,11 @@ from kvfold.hf import internals
 from kvfold.hf.model import outer_model, rope_settings
 from kvfold.hf.quantized import QuantizedLinear
 
-# A row's size is judged from its first inputs. That is cheap enough to do for each cache, so nothing can go stale.
-_INPUTS = 256
+_INPUTS = 256  # a row's size is judged from its first inputs
 _NORMS = {"q": ("q_norm", "q_layernorm", "query_layernorm"), "k": ("k_norm", "k_layernorm", "key_layernorm")}
+_PARTS = {"q_proj", "k_proj", "qkv_proj", "query_key_value", *_NORMS["q"], *_NORMS["k"]}
+
+_known: WeakKeyDictionary[nn.Module, tuple[object, Floats | None]] = WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -30,9 +33,20 @@ def key_gains(model: nn.Module, layers: Collection[int]) -> KeyGains | None:
         if (layer := vars(module).get("layer_idx")) in layers:
             # The norms and RoPE's pairing are the model's own code, which may want other arguments.
             with suppress(TypeError, ValueError, RuntimeError):
-                if (gains := _layer_gains(module)) is not None:
+                stamp = _stamp(module)
+                if module not in _known or _known[module][0] != stamp:
+                    _known[module] = stamp, _layer_gains(module)
+                if (gains := _known[module][1]) is not None:
                     found[layer] = gains
     return KeyGains(found) if found else None
+
+
+def _stamp(attention: nn.Module) -> object:
+    """Has a value from each row of the weights, since a change through `.data` leaves no other trace."""
+    parts = [part for name, part in attention._modules.items() if name in _PARTS and part is not None]
+    samples = [x[:, 0] if x.ndim == 2 else x.flatten() for part in parts for x in part.parameters() if _is_plain(x)]
+    packed = [part.packed.data_ptr() for part in parts if isinstance(part, QuantizedLinear)]
+    return packed, samples and torch.cat(samples).float().cpu().numpy().tobytes()
 
 
 def _layer_gains(attention: nn.Module) -> Floats | None:
