@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kvfold.evaluation.run import Evaluation
 
 _LEAST_KL = 1e-6  # a logarithmic axis has no zero
-_DIRECTIONS = (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)
+_DIRECTIONS = (-1, 1), (1, -1), (-1, 0), (1, 0), (1, 1), (-1, -1)  # error bars lie straight above and below
 _DISTANCES = 7, 16, 26  # in points
 _MARKER_PIXELS = 7
 

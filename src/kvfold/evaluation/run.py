@@ -14,15 +14,7 @@ from kvfold.hf.model import check_context, text_config
 from kvfold.progress import progress_bar
 from kvfold.setting import Setting
 
-DEFAULT_SETTINGS = (
-    "exact",
-    "int8",
-    "int4",
-    "int4+kvzip:0.7",
-    "int4+kvzip:0.9",
-    "int4+matching:0.7",
-    "int4+matching:0.9",
-)
+DEFAULT_SETTINGS = ("exact", "int8", "int4", "int4+matching:0.7", "int4+matching:0.9")
 
 
 class Quantized(NamedTuple):
