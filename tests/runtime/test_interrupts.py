@@ -121,6 +121,7 @@ def test_real_signals(name, count):
         interrupted, span = interrupted + fired, span if fired else 0.99 * span
         if interrupted == count:
             break
+    torch.set_grad_enabled(True)  # a signal may land inside no_grad(), before it has restored the mode
     assert interrupted == count
 
 
