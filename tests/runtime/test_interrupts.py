@@ -100,10 +100,11 @@ def test_an_interrupt_at_every_line(name):
 
 
 @pytest.mark.parametrize(("name", "count"), [("append", 1500), ("step", 500), ("crop", 300)])
-def test_real_signals(name, count):
+def test_real_signals(name, count, request):
     make, generator = CASES[name](), random.Random(0)
     before, after = ends(make)
-    gc.collect()  # other tests' garbage has finalisers, which would swallow a signal
+    gc.freeze()  # what other tests have left has finalisers, which would swallow a signal
+    request.addfinalizer(gc.unfreeze)
     case, began = make(), time.perf_counter()
     case.run()
     span, interrupted = time.perf_counter() - began, 0
