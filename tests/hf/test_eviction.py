@@ -368,6 +368,7 @@ def test_an_interrupted_compaction_changes_nothing(model, monkeypatch):
     assert (cache.stats(), held(cache)) == before
 
 
+@pytest.mark.filterwarnings("error:There was no room")
 def test_decoding_under_a_budget_needs_no_room_for_two_caches():
     model = kvfold.attach(build("llama", num_hidden_layers=12))
     room = kvfold.prefill(model, prompt(256 + 128), kvfold.Cache(model, "exact")).nbytes

@@ -246,18 +246,18 @@ class Cache(PassCache):
         except OutOfPages:
             if self._chunks is not None or not self._rows.columns:
                 raise
-            self._rows, self._undo, (undo or [])[:] = rows, None, []
-            try:
-                for row, changes in due.items():
-                    apply_changes(rows.sequences, row, changes)
-            except OutOfPages as error:
-                warnings.warn(
-                    f"There was no room to compress the cache, so it is above its target. {error}", stacklevel=2
-                )
         else:
             if is_longer:
                 self._check_limit(rows)
             self._rows = rows
+            return
+        # Only here has the error's traceback let go of the old pages.
+        self._rows, self._undo, (undo or [])[:] = rows, None, []
+        try:
+            for row, changes in due.items():
+                apply_changes(rows.sequences, row, changes)
+        except OutOfPages as error:
+            warnings.warn(f"There was no room to compress the cache, so it is above its target. {error}", stacklevel=2)
 
     def _check_limit(self, rows: Rows) -> None:
         """The pools count pages as they are taken. This adds recurrent state and the policies' records."""
