@@ -40,7 +40,7 @@ def serve(
     store: options.Store = None,
     no_store: options.NoStore = False,
     max_bytes: Annotated[
-        str | None, typer.Option("--max-bytes", help="For the cache, such as 2GB.", show_default="half of free memory")
+        str | None, typer.Option("--max-bytes", help="For the cache, such as 2GB.", show_default="a quarter of memory")
     ] = None,
     max_running: Annotated[int, typer.Option("--max-running", min=1, help="Answers that decode together.")] = 64,
     max_waiting: Annotated[int, typer.Option("--max-waiting", min=1, help="Requests in the queue.")] = 512,
