@@ -240,24 +240,27 @@ class Cache(PassCache):
         is_longer = rows.columns > self._rows.columns
         if self._chunks is not None:
             self._rows = rows  # prefill can undo this, so each layer's old pages go before the next takes any
+        has_room = True
         try:
             for row, changes in due.items():
                 apply_changes(rows.sequences, row, changes)
         except OutOfPages:
             if self._chunks is not None or not self._rows.columns:
                 raise
-        else:
+            has_room = False  # the traceback holds the old pages until this block ends
+        if has_room:
             if is_longer:
                 self._check_limit(rows)
             self._rows = rows
-            return
-        # Only here has the error's traceback let go of the old pages.
-        self._rows, self._undo, (undo or [])[:] = rows, None, []
-        try:
-            for row, changes in due.items():
-                apply_changes(rows.sequences, row, changes)
-        except OutOfPages as error:
-            warnings.warn(f"There was no room to compress the cache, so it is above its target. {error}", stacklevel=2)
+        else:
+            self._rows, self._undo, (undo or [])[:] = rows, None, []
+            try:
+                for row, changes in due.items():
+                    apply_changes(rows.sequences, row, changes)
+            except OutOfPages as error:
+                warnings.warn(
+                    f"There was no room to compress the cache, so it is above its target. {error}", stacklevel=2
+                )
 
     def _check_limit(self, rows: Rows) -> None:
         """The pools count pages as they are taken. This adds recurrent state and the policies' records."""
