@@ -1,5 +1,6 @@
 import io
 import os
+import sys
 import uuid
 from collections import defaultdict
 
@@ -21,6 +22,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _fresh_models():
+    """Asking for attentions or hidden states leaves transformers' hooks on a model, so no two files share one."""
+    if models := sys.modules.get("models"):
+        models.pair.cache_clear()
 
 
 @pytest.fixture(autouse=True)
