@@ -83,7 +83,8 @@ class Accumulator {
   KVFOLD_INLINE void add(const Layout& layout, const Page& page, const Scorer& scorer, int first, int count) {
     Floats weights[kTileRows][kMaxWidth / kLanes];
     alignas(64) RoundedRow rounded[kTileRows];
-    Floats heaviest[kTileRows] = {};
+    Floats heaviest[kTileRows];
+    KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) heaviest[r] = splat(1);
     float gains[kTileRows] = {1, 1, 1, 1}, finer_gains[kTileRows], inverses[kTileRows];
     const bool integer = is_integer(codec_), narrow = is_narrow(codec_);
     bool needs_more = false;
@@ -98,7 +99,8 @@ class Accumulator {
     }
     with_integer_codec(codec_, [&](auto traits) {
       constexpr float kRange = decltype(traits)::kIsNarrow ? 127 : 32767;
-      KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) gains[r] = max_lanes(heaviest[r]) * (1 / kRange), inverses[r] = 1 / gains[r];
+      const Four units = reduce_four(heaviest, [](Four a, Four b) { return a > b ? a : b; }) * (1 / kRange);
+      store(gains, units), store(inverses, 1 / units);
       for (int r = 0; r < count; ++r) round_weights<decltype(traits)>(weights[r], first + r, rounded[r], gains[r], inverses[r]);
       for (int r = 0; needs_more && r < count; ++r) {
         finer_gains[r] = scorer.is_precise[r] ? gains[r] / 127 : 0;

@@ -49,7 +49,7 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
     const uint8_t* row = p.codes + first * stride + lane * 4;
     constexpr int kSteps = C::kPerWord / (C::kIsNarrow ? 4 : 2);
     coefficients += 4 * kSteps * first;
-    const auto add_word = [&](Ints (&to)[R][V]) __attribute__((always_inline)) {
+    const auto add_word = [&](Ints (&to)[R][V], bool is_first) __attribute__((always_inline)) {
       fetch_ahead();
       KVFOLD_UNROLL
       for (int n = 0; n < kSteps; ++n) {
@@ -60,7 +60,7 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
         for (int r = 0; r < R; ++r) {
           const Words factors = Words{} + load<uint32_t>(coefficients + r * coefficient_stride + 4 * n);
           KVFOLD_UNROLL
-          for (int v = 0; v < V; ++v) to[r][v] = C::kIsNarrow ? dot_quads(to[r][v], codes[v], factors) : dot_pairs(to[r][v], codes[v], factors);
+          for (int v = 0; v < V; ++v) to[r][v] = dot<C::kIsNarrow>(to[r][v], codes[v], factors, is_first && n == 0);
         }
       }
       row += stride, coefficients += 4 * kSteps;
@@ -71,16 +71,18 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
         Ints narrow_sums[R][V] = {};
         if (kSteps <= 2 && k + 4 <= last) {
           KVFOLD_UNROLL
-          for (int i = 0; i < 4; ++i) add_word(narrow_sums);
+          for (int i = 0; i < 4; ++i) add_word(narrow_sums, i == 0);
           k += 4;
         } else {
-          _Pragma("GCC unroll 1") for (const int stop = lesser(k + 4, last); k < stop; ++k) add_word(narrow_sums);
+          _Pragma("GCC unroll 1") for (const int stop = lesser(k + 4, last); k < stop; ++k) add_word(narrow_sums, false);
         }
         KVFOLD_UNROLL
         for (int i = 0; i < R * V; ++i) totals[i / V][i % V] += finish_quads(narrow_sums[i / V][i % V]);
       }
     } else {
-      _Pragma("GCC unroll 2") for (int k = first; k < last; ++k) add_word(totals);
+      int k = first;
+      for (; k + 4 <= last; k += 4) KVFOLD_UNROLL for (int i = 0; i < 4; ++i) add_word(totals, false);
+      for (; k < last; ++k) add_word(totals, false);
     }
     KVFOLD_UNROLL
     for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = to_floats(totals[i / V][i % V]);

@@ -53,12 +53,15 @@ template <class Start, class Visit> KVFOLD_INLINE void for_each_page(const Task&
 KVFOLD_INLINE void load_scales(const Plane& plane, const Page& page, Floats* scales, Floats* centred) {
   float gain = plane.codec == Codec::e4m3 ? E4M3::kGain : 1;
   if (plane.page_scale >= 0) gain *= load<float>(page.bytes + plane.page_scale);
-  for (int v = 0; v * kLanes < page.end; ++v) {
-    const Floats stored =
-        plane.scales < 0 ? splat(1) : from_bf16(load<Halves>(page.bytes + plane.scales + 2 * v * kLanes));
+  const uint8_t* from = page.bytes + plane.scales;
+  const auto take = [&](int v, Floats stored) __attribute__((always_inline)) {
     scales[v] = magnitude(stored) * gain;
     if (centred) centred[v] = (Ints)stored < 0 ? splat(1) : Floats{};
-  }
+  };
+  if (plane.scales >= 0 && page.end == kMaxPageTokens)
+    KVFOLD_UNROLL for (int v = 0; v < kPageVectors; ++v) take(v, from_bf16(load<Halves>(from + 2 * v * kLanes)));
+  else
+    for (int v = 0; v * kLanes < page.end; ++v) take(v, plane.scales < 0 ? splat(1) : from_bf16(load<Halves>(from + 2 * v * kLanes)));
 }
 
 class Scorer {
@@ -110,11 +113,15 @@ class Scorer {
   KVFOLD_INLINE void start_page(const Layout& layout, const Page& page) {
     const Plane& keys = layout.keys;
     load_scales(keys, page, scales_, centred_);
-    if (keys.centre >= 0)
-      for (int c = 0; c < round_up(keys.width, 2 * kLanes); c += kLanes) {
-        const Floats centre = c < keys.width ? from_bf16(load<Halves>(page.bytes + keys.centre + 2 * c)) : Floats{};
-        centre_[c / kLanes] = c + kLanes <= keys.width ? centre : lane_numbers() < keys.width - c ? centre : Floats{};
-      }
+    if (keys.centre >= 0) {
+      const uint8_t* from = page.bytes + keys.centre;
+      const int width = keys.width;
+      int c = 0;
+      for (; c + 4 * kLanes <= width; c += 4 * kLanes)
+        KVFOLD_UNROLL for (int v = 0; v < 4; ++v) centre_[c / kLanes + v] = from_bf16(load<Halves>(from + 2 * (c + v * kLanes)));
+      for (; c < round_up(width, 2 * kLanes); c += kLanes)
+        centre_[c / kLanes] = c < width ? lane_numbers() < width - c ? from_bf16(load<Halves>(from + 2 * c)) : Floats{} : Floats{};
+    }
     if ((has_biases_ = layout.biases >= 0))
       for (int t = 0; t < page.end; t += kLanes) biases_[t / kLanes] = F16::decode(page.bytes + layout.biases + 2 * t) * kLog2e;
     if (softmax_.latent) score_latents(layout, page);
@@ -192,7 +199,7 @@ class Scorer {
         const int r = i % kTileRows, at = c + i / kTileRows * kLanes;
         sums[r] = fused(load(queries_[first + lesser(r, count - 1)] + at), centre_[at / kLanes], sums[r]);
       }
-    KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) offsets_[r] = sum_lanes(sums[r]);
+    store(offsets_, reduce_four(sums, [](auto a, auto b) { return a + b; }));
   }
 
   KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r, float zero_point) {

@@ -1,4 +1,5 @@
-// A linear layer, on weights as they lie. For a few rows the time is that of reading them, so they are read in order.
+// A linear layer, on weights as they lie. For a few rows the time is that of reading them, and a core reads several
+// streams side by side much faster than one.
 #pragma once
 
 #include "../simd/codecs.h"
@@ -6,26 +7,12 @@
 
 namespace kvfold::KVFOLD_BUILD::linear {
 
-constexpr int kPrefetchBytes = 16 << 10;
-// A tile's rows of this length lie in different pages as it is, and each is fetched along itself.
-constexpr int kLongRowBytes = 3 << 10;
+// How far ahead each stream is fetched, in bytes.
+constexpr int kDenseLead = 256, kBlockedLead = 576, kLoneLead = 4096;
 typedef float Sums[kMaxTaskOutputs];
 
-// Four pages of memory are fetched side by side, which gives more bandwidth than one after another.
-// Addresses are integers, because they may pass the end of the weights.
-class Fetcher {
- public:
-  explicit Fetcher(const uint8_t* from) : wanted_(uintptr_t(from) + kPrefetchBytes), done_(wanted_ & ~uintptr_t(255)) {}
-  KVFOLD_INLINE void advance(int bytes) {
-    for (wanted_ += bytes; done_ < wanted_; done_ += 256) {
-      const uintptr_t first = (done_ & ~uintptr_t(0x3fff)) | (done_ & 0x3f00) >> 2;
-      KVFOLD_UNROLL for (int page = 0; page < 4; ++page) __builtin_prefetch((const void*)(first + 4096 * page), 0, 0);
-    }
-  }
-
- private:
-  uintptr_t wanted_, done_;
-};
+// The address is an integer, because it may pass the end of the weights.
+KVFOLD_INLINE void fetch(const uint8_t* from, int64_t ahead) { __builtin_prefetch((const void*)(uintptr_t(from) + ahead), 0, 0); }
 
 // Float weights: the lanes are inputs.
 template <class C> struct Dense {
@@ -47,29 +34,26 @@ template <class C> struct Dense {
     else return C::decode(from + half * kLanes * C::kBytes);
   }
 
+  // Of N outputs that are so many `apart`.
   template <int R, int N, bool kFetches>
-  static KVFOLD_INLINE void tile(const float* x, const uint8_t* weights, int inputs, Sums* to, int column) {
-    const int64_t stride = int64_t(inputs) * C::kBytes, padded = round_up(inputs, kBlock);
+  static KVFOLD_INLINE void tile(const float* x, const uint8_t* weights, int inputs, Sums* to, int column, int apart) {
+    const int64_t stride = int64_t(inputs) * C::kBytes * apart, padded = round_up(inputs, kBlock);
     Floats sums[R][N] = {};
-    const auto step = [&](int64_t at, const uint8_t* from, int64_t apart) __attribute__((always_inline)) {
+    const auto step = [&](int64_t at, const uint8_t* from, int64_t stride) __attribute__((always_inline)) {
       KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
         Floats given[R];
         KVFOLD_UNROLL for (int r = 0; r < R; ++r) given[r] = load(x + r * padded + at + half * kLanes);
         KVFOLD_UNROLL for (int n = 0; n < N; ++n) {
-          const Floats w = half_of_step(from + n * apart, half);
+          const Floats w = half_of_step(from + n * stride, half);
           KVFOLD_UNROLL for (int r = 0; r < R; ++r) sums[r][n] = fused(given[r], w, sums[r][n]);
         }
         if (R > 1) asm volatile("" ::: "memory");  // or GCC keeps the weights for the other half, and spills the sums
       }
     };
-    Fetcher ahead(weights);
     int64_t at = 0;
     for (; at + kStep <= inputs; at += kStep) {
-      if (kFetches && stride < kLongRowBytes) ahead.advance(N * kStepBytes);
-      else if (kFetches && at * C::kBytes % 64 == 0) {
-        const int64_t along = at * C::kBytes + 512, next = along + (along >= stride ? (N - 1) * stride : 0);
-        KVFOLD_UNROLL for (int n = 0; n < N; ++n) __builtin_prefetch((const void*)(uintptr_t(weights) + next + n * stride));
-      }
+      if (kFetches && at * C::kBytes % 64 == 0)
+        KVFOLD_UNROLL for (int n = 0; n < N; ++n) fetch(weights + n * stride + at * C::kBytes, kDenseLead);
       step(at, weights + at * C::kBytes, stride);
     }
     if (at < inputs) {
@@ -78,16 +62,16 @@ template <class C> struct Dense {
       step(at, ends, kStepBytes);
     }
     KVFOLD_UNROLL for (int r = 0; r < R; ++r)
-      KVFOLD_UNROLL for (int n = 0; n < N; ++n) to[r][column + n] = sum_lanes(sums[r][n]);
+      KVFOLD_UNROLL for (int n = 0; n < N; ++n) to[r][column + n * apart] = sum_lanes(sums[r][n]);
   }
 
   template <int R, bool kFetches>
   static __attribute__((noinline)) void rows(const Matrix& m, const uint8_t* prepared, int64_t first, int count, Sums* to) {
     const float* x = reinterpret_cast<const float*>(prepared);
     const auto weights = [&](int column) { return m.weight + (first + column) * m.inputs * C::kBytes; };
-    int column = 0;
-    for (; column + kOutputs <= count; column += kOutputs) tile<R, kOutputs, kFetches>(x, weights(column), m.inputs, to, column);
-    for (; column < count; ++column) tile<R, 1, false>(x, weights(column), m.inputs, to, column);
+    const int tiles = count / kOutputs;
+    for (int column = 0; column < tiles; ++column) tile<R, kOutputs, kFetches>(x, weights(column), m.inputs, to, column, tiles);
+    for (int column = tiles * kOutputs; column < count; ++column) tile<R, 1, false>(x, weights(column), m.inputs, to, column, 1);
   }
 };
 
@@ -120,41 +104,61 @@ template <int kBits> struct Blocked {
     }
   }
 
+  // Adds one block of one panel. The rows' inputs are so many `blocks` apart.
+  template <int R>
+  static KVFOLD_INLINE void add_block(const uint8_t* weights, const Input* x, int64_t blocks, Floats (&sums)[R][kVectors]) {
+    Ints totals[R][kVectors] = {};
+    KVFOLD_UNROLL for (int word = 0; word < kWords; ++word)
+      KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
+        Words codes[kVectors];
+        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Words packed = load<Words>(weights + kScaleBytes + 4 * (word * kPanel + v * kLanes));
+          codes[v] = kBits == 8 ? Int8::pair(packed, half) : packed >> 4 * half & 0x0f0f0f0fu;
+        }
+        KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
+          const Words given = Words{} + x[r * blocks].words[2 * word + half];
+          KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v)
+            totals[r][v] = dot<kBits == 4>(totals[r][v], codes[v], given, word + half == 0);
+        }
+      }
+    KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scales = from_f16(load<Halves>(weights + 2 * v * kLanes));
+      KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
+        const Floats total = to_floats(kBits == 8 ? totals[r][v] : finish_quads(totals[r][v]));
+        sums[r][v] = fused(fused(total, splat(x[r * blocks].scale), splat(x[r * blocks].offset)), scales, sums[r][v]);
+      }
+    }
+  }
+
+  // Of N panels, side by side.
+  template <int R, int N, bool kFetches>
+  static KVFOLD_INLINE void tile(const Input* x, const uint8_t* weights, int64_t blocks, Sums* to, int column) {
+    const int64_t stride = blocks * kBlockBytes;
+    Floats sums[N][R][kVectors] = {};
+    for (int64_t block = 0; block < blocks; ++block, weights += kBlockBytes) {
+      // After its end, a stream goes on in the next tile.
+      const int64_t lead = N == 1 ? kLoneLead : kBlockedLead + (block * kBlockBytes + kBlockedLead >= stride ? (N - 1) * stride : 0);
+      KVFOLD_UNROLL for (int n = 0; n < N; ++n) {
+        if (kFetches) KVFOLD_UNROLL for (int line = 0; line < kBlockBytes; line += 64) fetch(weights + n * stride, lead + line);
+        add_block(weights + n * stride, x + block, blocks, sums[n]);
+      }
+    }
+    KVFOLD_UNROLL for (int n = 0; n < N; ++n)
+      KVFOLD_UNROLL for (int r = 0; r < R; ++r)
+        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) store(to[r] + column + n * kPanel + v * kLanes, sums[n][r][v]);
+  }
+
+  // Several rows have no registers to spare for more streams, and wait for their arithmetic anyway.
   template <int R, bool kFetches>
   static __attribute__((noinline)) void rows(const Matrix& m, const uint8_t* prepared, int64_t first, int count, Sums* to) {
     const int64_t blocks = round_up(m.inputs, kBlock) / kBlock;
-    const uint8_t* weights = m.weight + first / kPanel * blocks * kBlockBytes;
-    Fetcher ahead(weights);
-    for (int column = 0; column < count; column += kPanel) {
-      Floats sums[R][kVectors] = {};
-      const Input* x = reinterpret_cast<const Input*>(prepared);
-      for (int64_t block = 0; block < blocks; ++block, ++x, weights += kBlockBytes) {
-        if (kFetches) ahead.advance(kBlockBytes);
-        Ints totals[R][kVectors] = {};
-        KVFOLD_UNROLL for (int word = 0; word < kWords; ++word)
-          KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
-            Words codes[kVectors];
-            KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
-              const Words packed = load<Words>(weights + kScaleBytes + 4 * (word * kPanel + v * kLanes));
-              codes[v] = kBits == 8 ? Int8::pair(packed, half) : packed >> 4 * half & 0x0f0f0f0fu;
-            }
-            KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
-              const Words given = Words{} + x[r * blocks].words[2 * word + half];
-              KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v)
-                totals[r][v] = kBits == 8 ? dot_pairs(totals[r][v], codes[v], given) : dot_quads(totals[r][v], codes[v], given);
-            }
-          }
-        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Floats scales = from_f16(load<Halves>(weights + 2 * v * kLanes));
-          KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
-            const Floats total = to_floats(kBits == 8 ? totals[r][v] : finish_quads(totals[r][v]));
-            sums[r][v] = fused(fused(total, splat(x[r * blocks].scale), splat(x[r * blocks].offset)), scales, sums[r][v]);
-          }
-        }
-      }
-      KVFOLD_UNROLL for (int r = 0; r < R; ++r)
-        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) store(to[r] + column + v * kLanes, sums[r][v]);
-    }
+    const Input* x = reinterpret_cast<const Input*>(prepared);
+    const auto weights = [&](int column) { return m.weight + (first + column) / kPanel * blocks * kBlockBytes; };
+    int column = 0;
+    if constexpr (R <= 2)
+      for (; column + (kStreams - 1) * kPanel < count; column += kStreams * kPanel)
+        tile<R, kStreams, kFetches>(x, weights(column), blocks, to, column);
+    for (; column < count; column += kPanel) tile<R, 1, kFetches>(x, weights(column), blocks, to, column);
   }
 };
 

@@ -7,17 +7,20 @@ namespace kvfold {
 void multiply(const Build& build, const Multiplication* products, size_t count, const uint8_t* prepared, int rows) {
   const Matrix& like = *products[0].matrix;
   const int bits = like.format == Codec::f32 ? 32 : like.format == Codec::int8 ? 8 : like.format == Codec::int4 ? 4 : 16;
-  // Small tasks even out the end of a short loop. Many rows want a task's weights in the second-level cache.
-  const int64_t task_bytes = rows > 8 ? 96 << 10 : 32 << 10;
-  const int64_t size = std::clamp<int64_t>(task_bytes * 8 / bits / like.inputs / kPanel * kPanel, kPanel, kMaxTaskOutputs);
+  int64_t outputs = 0;
+  for (size_t i = 0; i < count; ++i) outputs += products[i].matrix->outputs;
+  const int workers = worker_count((outputs + kPanel - 1) / kPanel, 4.0 * rows * like.inputs * outputs);
+  // Many rows want a task's weights in the second-level cache. A few want all their streams, if each worker gets tasks.
+  const int64_t wanted = rows > 8 ? (96 << 10) * 8 / bits / like.inputs : std::min<int64_t>(kStreams * kPanel, outputs / workers / 2);
+  const int64_t size = std::clamp<int64_t>(wanted / kPanel * kPanel, kPanel, kMaxTaskOutputs);
   const auto tasks_of = [&](const Multiplication& product) { return (product.matrix->outputs + size - 1) / size; };
   int64_t tasks = 0;
   for (size_t i = 0; i < count; ++i) tasks += tasks_of(products[i]);
-  parallel_for(tasks, worker_count(tasks, 4.0 * rows * like.inputs * tasks * size), [&](int64_t task, int) {
+  parallel_for(tasks, workers, [&](int64_t task, int) {
     const Multiplication* product = products;
     while (task >= tasks_of(*product)) task -= tasks_of(*product++);
-    const int outputs = int(std::min(size, product->matrix->outputs - task * size));
-    build.linear.multiply(*product->matrix, prepared, rows, task * size, outputs, product->output);
+    const int taken = int(std::min(size, product->matrix->outputs - task * size));
+    build.linear.multiply(*product->matrix, prepared, rows, task * size, taken, product->output);
   });
 }
 

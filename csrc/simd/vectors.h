@@ -42,6 +42,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t WordHalves __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef float Four __attribute__((vector_size(16)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -212,6 +213,14 @@ KVFOLD_INLINE Ints finish_quads(Ints sum) { return sum; }
 
 #endif
 
+// The same for a sum that `is_zero`, as the compiler knows. That saves an addition where it is an instruction of its own.
+template <bool kIsQuads> KVFOLD_INLINE Ints dot(Ints sum, Words codes, Words b, bool is_zero) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (is_zero) return (Ints)(kIsQuads ? _mm256_maddubs_epi16((__m256i)codes, (__m256i)b) : _mm256_madd_epi16((__m256i)codes, (__m256i)b));
+#endif
+  return kIsQuads ? dot_quads(is_zero ? Ints{} : sum, codes, b) : dot_pairs(is_zero ? Ints{} : sum, codes, b);
+}
+
 // `round_lanes` takes x below 2^22. `as_pairs` packs two vectors that fit int16, and `as_quads` four that fit int8.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 KVFOLD_INLINE Ints round_lanes(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
@@ -233,6 +242,18 @@ KVFOLD_INLINE Words as_quads(const Ints* x) {
   return load<Words>(parts);
 }
 #endif
+
+// Each of four vectors, reduced over its lanes. Together they take fewer steps than one by one.
+template <class Join> KVFOLD_INLINE Four reduce_four(const Floats (&x)[4], Join join) {
+  Four parts[4];
+  KVFOLD_UNROLL for (int i = 0; i < 4; ++i) {
+    const auto part = [&](int at) { return Four{x[i][at], x[i][at + 1], x[i][at + 2], x[i][at + 3]}; };
+    parts[i] = part(0);
+    KVFOLD_UNROLL for (int at = 4; at < kLanes; at += 4) parts[i] = join(parts[i], part(at));
+  }
+  const auto pair = [&](Four a, Four b) { return join(Four{a[0], a[2], b[0], b[2]}, Four{a[1], a[3], b[1], b[3]}); };
+  return pair(pair(parts[0], parts[1]), pair(parts[2], parts[3]));
+}
 
 // Puts every sixteen bytes in the given order.
 KVFOLD_INLINE Words shuffle_bytes(Words x, const uint8_t (&order)[16]) {
