@@ -104,43 +104,41 @@ template <int kBits> struct Blocked {
     }
   }
 
-  // Adds one block of one panel. The rows' inputs are so many `blocks` apart.
-  template <int R>
-  static KVFOLD_INLINE void add_block(const uint8_t* weights, const Input* x, int64_t blocks, Floats (&sums)[R][kVectors]) {
-    Ints totals[R][kVectors] = {};
-    KVFOLD_UNROLL for (int word = 0; word < kWords; ++word)
-      KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
-        Words codes[kVectors];
-        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Words packed = load<Words>(weights + kScaleBytes + 4 * (word * kPanel + v * kLanes));
-          codes[v] = kBits == 8 ? Int8::pair(packed, half) : packed >> 4 * half & 0x0f0f0f0fu;
-        }
-        KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
-          const Words given = Words{} + x[r * blocks].words[2 * word + half];
-          KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v)
-            totals[r][v] = dot<kBits == 4>(totals[r][v], codes[v], given, word + half == 0);
-        }
-      }
-    KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats scales = from_f16(load<Halves>(weights + 2 * v * kLanes));
-      KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
-        const Floats total = to_floats(kBits == 8 ? totals[r][v] : finish_quads(totals[r][v]));
-        sums[r][v] = fused(fused(total, splat(x[r * blocks].scale), splat(x[r * blocks].offset)), scales, sums[r][v]);
-      }
-    }
-  }
-
-  // Of N panels, side by side.
+  // Of N panels, which take turns line by line.
   template <int R, int N, bool kFetches>
   static KVFOLD_INLINE void tile(const Input* x, const uint8_t* weights, int64_t blocks, Sums* to, int column) {
     const int64_t stride = blocks * kBlockBytes;
     Floats sums[N][R][kVectors] = {};
-    for (int64_t block = 0; block < blocks; ++block, weights += kBlockBytes) {
+    for (int64_t block = 0; block < blocks; ++block, ++x, weights += kBlockBytes) {
       // After its end, a stream goes on in the next tile.
       const int64_t lead = N == 1 ? kLoneLead : kBlockedLead + (block * kBlockBytes + kBlockedLead >= stride ? (N - 1) * stride : 0);
+      Ints totals[N][R][kVectors] = {};
+      KVFOLD_UNROLL for (int word = 0; word < kWords; ++word)
+        KVFOLD_UNROLL for (int n = 0; n < N; ++n) {
+          const uint8_t* line = weights + n * stride + kScaleBytes + 4 * word * kPanel;
+          if (kFetches) fetch(line, lead);
+          KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
+            Words codes[kVectors];
+            KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
+              const Words packed = load<Words>(line + 4 * v * kLanes);
+              codes[v] = kBits == 8 ? Int8::pair(packed, half) : packed >> 4 * half & 0x0f0f0f0fu;
+            }
+            KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
+              const Words given = Words{} + x[r * blocks].words[2 * word + half];
+              KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v)
+                totals[n][r][v] = dot<kBits == 4>(totals[n][r][v], codes[v], given, word + half == 0);
+            }
+          }
+        }
       KVFOLD_UNROLL for (int n = 0; n < N; ++n) {
-        if (kFetches) KVFOLD_UNROLL for (int line = 0; line < kBlockBytes; line += 64) fetch(weights + n * stride, lead + line);
-        add_block(weights + n * stride, x + block, blocks, sums[n]);
+        if (kFetches) fetch(weights + n * stride + kBlockBytes, lead);
+        KVFOLD_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Floats scales = from_f16(load<Halves>(weights + n * stride + 2 * v * kLanes));
+          KVFOLD_UNROLL for (int r = 0; r < R; ++r) {
+            const Floats total = to_floats(kBits == 8 ? totals[n][r][v] : finish_quads(totals[n][r][v]));
+            sums[n][r][v] = fused(fused(total, splat(x[r * blocks].scale), splat(x[r * blocks].offset)), scales, sums[n][r][v]);
+          }
+        }
       }
     }
     KVFOLD_UNROLL for (int n = 0; n < N; ++n)
@@ -155,7 +153,7 @@ template <int kBits> struct Blocked {
     const Input* x = reinterpret_cast<const Input*>(prepared);
     const auto weights = [&](int column) { return m.weight + (first + column) / kPanel * blocks * kBlockBytes; };
     int column = 0;
-    if constexpr (R <= 2)
+    if constexpr (R == 1)
       for (; column + (kStreams - 1) * kPanel < count; column += kStreams * kPanel)
         tile<R, kStreams, kFetches>(x, weights(column), blocks, to, column);
     for (; column < count; column += kPanel) tile<R, 1, kFetches>(x, weights(column), blocks, to, column);

@@ -10,7 +10,7 @@ constexpr int kMaxLinearInputs = 1 << 20;
 // `kvfold/formats/weights.py` defines the layout.
 constexpr int kPanel = 16, kBlock = 32;
 constexpr int kMaxTaskOutputs = 96;
-constexpr int kStreams = 3;  // the panels that one or two rows read side by side
+constexpr int kStreams = 3;  // the panels that a single row reads side by side
 
 // Float weights are [outputs, inputs], as PyTorch holds them.
 struct Matrix {
