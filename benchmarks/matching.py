@@ -1,16 +1,13 @@
-"""Attention matching against KVzip: bytes, KL and planted keys on four kinds of text, in float32.
+"""Attention matching against KVzip in float32: bytes, KL and planted keys on four kinds of text, or the harder tasks.
 
-Each text is read and replayed once, and both policies then act on that at every ratio.
+Each text is read and replayed once for each format, and both policies then act on that at every ratio.
 """
 
 import argparse
 import random
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,17 +15,19 @@ from common import MODEL, load, start, table, texts
 from transformers import AutoTokenizer
 
 import kvfold
+from kvfold.documents.prompts import shared_length
 from kvfold.documents.tokens import encode_text
-from kvfold.evaluation.reading import read_family
+from kvfold.evaluation.measure import Bench
+from kvfold.evaluation.reading import Read, read_family
+from kvfold.evaluation.tasks import TASKS, make_cases, share_found
 from kvfold.evaluation.trials import chat_frame
-from kvfold.hf.steps import replayed
 from kvfold.setting import Setting
 
+FRONTIER = ["int8,int4+matching:0.8", "int8,int4+matching:0.88", "int8,int4+kvzip:0.88"]
+FRONTIER += [f"int4+{policy}:{ratio}" for ratio in (0.83, 0.905, 0.96) for policy in ("matching", "kvzip")]
 KEYS, LABELS = 10, ("pass key", "vault code", "ticket number")
 INSTRUCTION = "Some numbers are hidden in the text below. Find them and remember them."
 SCORED, PASS = 256, 16  # a pass is shorter than the recent window, so it sees what single steps would
-
-seconds: dict[str, float] = defaultdict(float)
 
 
 class Document(NamedTuple):
@@ -37,27 +36,12 @@ class Document(NamedTuple):
     questions: list[tuple[list[int], list[int]]]  # each with its answer
 
 
-class Unfinished(kvfold.Cache):
-    """Stops before the replay that ends a prefill."""
-
-    def _publish(self, new: Any, undo: Any = None, compress: bool = True) -> None:
-        super()._publish(new, undo, compress and not (self._chunks and self._chunks[0].is_last))
-
-
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--format", default="int4")
     parser.add_argument("--tokens", type=int, default=6000)
-    parser.add_argument("--ratios", type=float, nargs="*", default=[0.83, 0.905, 0.96])
-    parser.add_argument("--budgets", type=int, nargs="*", default=[], help="each takes a reading of its own")
+    parser.add_argument("--settings", nargs="+", default=FRONTIER, help="with each format, matching comes first")
     parser.add_argument("--texts", nargs="+", choices=list(texts()), default=list(texts()))
-
-
-@contextmanager
-def timed(name: str) -> Iterator[None]:
-    began = time.process_time()
-    yield
-    seconds[name] += time.process_time() - began
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), help="in place of the texts")
 
 
 def document(tokenizer: Any, kind: str, tokens: int) -> Document:
@@ -88,54 +72,26 @@ def outcome(model: Any, cache: kvfold.Cache, text: Document) -> tuple[torch.Tens
     return torch.cat(logits).log_softmax(-1), found
 
 
-def compressed(model: Any, tokenizer: Any, text: Document, options: Any) -> Iterator[tuple[str, kvfold.Cache]]:
-    """Every setting with a ratio."""
-    settings = [Setting(options.format, name, ratio) for ratio in options.ratios for name in ("kvzip", "matching")]
-    with timed("reading"):
-        cache = Unfinished(model, **settings[1].cache_options(tokenizer))
-        kvfold.prefill(model, torch.tensor([text.prompt]), cache, progress=False)
-    with timed("replaying"):  # which gives KVzip's scores, and the reference queries besides
-        sequence = replayed(model, cache._rows.sequences[0])
-    for setting in settings:
-        fork, policy = cache.fork(), setting.cache_options(tokenizer)["evict"]
-        fork._settings = replace(cache._settings, evict=policy)
-        pending = sequence.pending if policy.refits else sequence.pending._replace(references={})
-        with timed(f"compacting for {setting}"):
-            fork._publish(
-                [cache._rows._replace(sequences=[sequence._replace(settings=fork._settings, pending=pending)])]
-            )
-        yield str(setting), fork
+def compressed(model: Any, tokenizer: Any, prompt: list[int], names: list[str]) -> Iterator[tuple[str, Read]]:
+    """The exact cache comes first. A budget takes a reading of its own."""
+    families = defaultdict(list)
+    for setting in map(Setting.parse, ["exact", *names]):
+        families[setting.format if setting.compression_ratio else setting].append(setting)
+    for family in families.values():
+        yield from zip(map(str, family), read_family(model, tokenizer, family, [prompt]), strict=True)
 
 
-def main() -> None:
-    options = start(__doc__, arguments)
-    tokenizer, model = AutoTokenizer.from_pretrained(options.model), load(torch.float32, name=options.model)
-    results: dict[str, list[tuple[float, float, list[bool]]]] = defaultdict(list)
-
-    def note(name: str, cache: kvfold.Cache) -> None:
-        predicted, found = outcome(model, cache, text)
-        kl = float((reference.exp() * (reference - predicted)).sum(-1).mean())
-        smaller = cache.stats().uncompressed_nbytes / 2 / cache.nbytes  # than bfloat16
-        results[name].append((smaller, kl, found))
-        print(f"{kind}, {name}: {smaller:.2f} times smaller, KL {kl:.4f}, keys {found}", flush=True)
-
+def on_texts(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
+    results = defaultdict(list)
     for kind in options.texts:
-        text = document(tokenizer, kind, options.tokens)
-        exact = kvfold.prefill(model, torch.tensor([text.prompt]), kvfold.Cache(model, "exact"), progress=False)
-        reference, found = outcome(model, exact, text)
-        results["exact"].append((1.0, 0.0, found))
-        print(f"{kind}, exact: keys {found}", flush=True)
-        del exact
-        for name, cache in compressed(model, tokenizer, text, options) if options.ratios else ():
-            note(name, cache)
-        for budget in options.budgets:
-            setting = Setting(options.format, "matching", budget=budget)
-            with timed(f"all of {setting}"):
-                ((cache, peak),) = read_family(model, tokenizer, [setting], [text.prompt])
-            print(f"{kind}, {setting}: peak {peak:,} bytes, {cache._settings.pools.budget.peak:,} of them in pages")
-            note(str(setting), cache)
-        print("Processor seconds so far:", {name: round(x) for name, x in seconds.items()}, flush=True)
-
+        text, reference = document(tokenizer, kind, options.tokens), None
+        for name, (cache, peak) in compressed(model, tokenizer, text.prompt, options.settings):
+            predicted, found = outcome(model, cache, text)
+            reference = predicted if reference is None else reference
+            kl = float((reference.exp() * (reference - predicted)).sum(-1).mean())
+            smaller = cache.stats().uncompressed_nbytes / 2 / cache.nbytes  # than bfloat16
+            results[name].append((smaller, kl, found))
+            print(f"{kind}, {name}: {smaller:.2f} times smaller, peak {peak:,}, KL {kl:.5f}, keys {found}", flush=True)
     rows = []
     for name, each in results.items():
         sizes, divergences, found = zip(*each, strict=True)
@@ -144,5 +100,20 @@ def main() -> None:
     table(["Setting", "Smaller", *options.texts, "Mean KL", "Keys"], rows)
 
 
+def on_tasks(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
+    cells, bench = defaultdict(list), Bench(model, tokenizer, [])
+    for case in make_cases(tokenizer, options.tasks, 1, options.tokens, None):
+        expected = None
+        for name, (cache, _) in compressed(model, tokenizer, case.prompt, options.settings):
+            smaller = cache.stats().uncompressed_nbytes / 2 / cache.nbytes
+            (reply,) = bench.replies(cache, [case])
+            expected, said = expected or reply, tokenizer.decode(reply)
+            cells[name].append(f"{share_found(case, said):.0%}, {shared_length(reply, expected) / len(expected):.0%}")
+            print(f"{case.task}, {name}: {smaller:.2f} times smaller, {cells[name][-1]}, {said!r}", flush=True)
+    table(["Answers found, same reply", *options.tasks], [[f"`{name}`", *row] for name, row in cells.items()])
+
+
 if __name__ == "__main__":
-    main()
+    options = start(__doc__, arguments)
+    tokenizer, model = AutoTokenizer.from_pretrained(options.model), load(torch.float32, name=options.model)
+    (on_tasks if options.tasks else on_texts)(model, tokenizer, options)

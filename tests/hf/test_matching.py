@@ -1,14 +1,18 @@
 """Attention matching: the fit against plain algebra, and the policy through a cache."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from models import assert_close, build, generate, logits, pair, prompt
 from oracle import assert_no_leaks, histories
 
 import kvfold
+from kvfold.evaluation.reading import read_family
 from kvfold.policies import fit
-from kvfold.policies.fit import Head, References
+from kvfold.policies.fit import Head, Queries
 from kvfold.runtime import refit
+from kvfold.setting import Setting
 
 
 @pytest.fixture
@@ -32,14 +36,14 @@ def test_the_fit_solves_its_two_regressions(seed, softcap, monkeypatch):
     monkeypatch.setattr(fit, "_ITERATIONS", 30)
     torch.manual_seed(seed)
     whole, free = Head(torch.randn(50, 8), torch.randn(50, 6), torch.randn(50) / 4), torch.arange(20) % 5 > 0
-    references = References(torch.randn(300, 8) / 2, torch.randn(300) + 2, softcap)
+    references = Queries(torch.randn(300, 8) / 2, torch.randn(300) + 2, softcap)
     found = fit.fit_head(whole, Head(*(x[:20] for x in whole)), free, references)
 
     def ridge(x, y):
         gram = x.T @ x
         return torch.linalg.solve(gram + fit._RIDGE * gram.diag().mean() * torch.eye(len(gram)), x.T @ y)
 
-    scores = references.queries.double() @ whole.keys.double().T
+    scores = references.vectors.double() @ whole.keys.double().T
     scores = (softcap * (scores / softcap).tanh() if softcap else scores) + whole.biases
     weights = torch.cat([scores, references.outside[:, None]], 1).softmax(1)
     values, biases = whole.values.double(), whole.biases[:20].double()
@@ -59,10 +63,10 @@ def test_the_references_give_the_models_own_attention_in_the_replay(family, monk
         return kept
 
     monkeypatch.setattr(refit, "fit_head", record)
-    monkeypatch.setattr(References, "split", lambda self: (self, self))
+    monkeypatch.setattr(Queries, "split", lambda self: (self, self))
     heads = len(read(model, ids, kvfold.AttentionMatching(0.5, recent=4)).held_positions(1))
     weights = stock(ids.repeat(1, 2), output_attentions=True).attentions[1][0, :, 150:, :150].detach()
-    assert_close(masses[-1], weights.sum(-1).chunk(heads)[-1].T.flatten(), 0.02)  # the queries have 16 bits
+    assert_close(masses[-1], weights.sum(-1).chunk(heads)[-1].T.flatten(), 0.02)  # the queries have 8 bits
 
 
 @pytest.mark.parametrize(
@@ -154,8 +158,24 @@ def test_files_and_the_store_keep_the_fit(model, tmp_path):
 def test_a_budget_bounds_the_pages_and_the_reference_queries(monkeypatch):
     model, counts = kvfold.attach(build("llama", num_hidden_layers=3)), []
     room = read(model, prompt(2 * 192 + 128), None).nbytes
-    monkeypatch.setattr(refit, "fit_head", lambda *x: counts.append(len(x[3].queries)) or fit.fit_head(*x))
+    monkeypatch.setattr(refit, "fit_head", lambda *x: counts.append(len(x[3].vectors)) or fit.fit_head(*x))
     cache = read(model, prompt(900), kvfold.AttentionMatching(budget=192))
     assert cache._settings.pools.budget.peak <= room
     assert cache.stats().tokens_held <= 192
     assert 0 < max(counts) <= 512
+
+
+@pytest.mark.parametrize("budget", [600, 1400])
+def test_a_budget_leaves_room_for_its_reference_queries(budget):
+    model = kvfold.attach(build("llama", num_hidden_layers=8, head_dim=64, max_position_embeddings=8192))
+    ids = prompt(2 * budget + 1024)[0].tolist()
+    plain = read(model, prompt(2 * budget + 512), None, "int4")
+    ((cache, peak),) = read_family(model, None, [Setting("int4", "matching", budget=budget)], [ids])
+    assert cache.stats().tokens_held <= budget
+    assert peak <= plain.nbytes + 8 * sum(int(x.held.sum()) for x in histories(plain))  # with positions and scores
+
+
+def test_the_end_of_a_text_is_preferred_among_equal_scores():
+    tokens = SimpleNamespace(positions=torch.tensor([[0, 3488, 3999, -1]]), attention=torch.tensor([[0.5, 0.5, 0.5, 0]]))
+    scores = kvfold.AttentionMatching(budget=100).score(tokens)
+    assert_close(scores, torch.tensor([[0.564, 1, 256.5, 0]]), 1e-5)

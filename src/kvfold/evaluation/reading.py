@@ -51,7 +51,10 @@ def families(settings: Sequence[Setting]) -> list[list[Setting]]:
 def read_family(
     model: Any, tokenizer: Any, family: Sequence[Setting], prompts: Sequence[list[int]], **options: Any
 ) -> list[Read]:
-    """A cache of the prompts, padded on the left, for each setting of one of the `families`."""
+    """A cache of the prompts, padded on the left, for each setting of one of the `families`.
+
+    KVzip can also follow attention matching in a family, since their replay gives the same scores.
+    """
     first = _Watched(model, **family[0].cache_options(tokenizer), **options)
     first.stops_short = len(family) > 1
     ids, mask = left_padded(prompts)

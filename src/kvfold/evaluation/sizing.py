@@ -37,14 +37,14 @@ class Sizer:
         settings, geometries = self._bench.new_cache(setting)._settings, attachment_of(self._bench.model).geometries
         policy, held = settings.evict, tokens
         if policy and policy.budget:
-            held = min(tokens, policy.budget * (BUDGETS_HELD if policy.refits else 1) + _CHUNK_TOKENS)
+            held = min(tokens, policy.budget * (BUDGETS_HELD if policy.refits else 1) + _CHUNK_TOKENS - policy.reserved_tokens)
         plain = self._finished(Setting(",".join(settings.format), latent=setting.latent), held)
         snapshots = _snapshot_bytes(self._bench, setting, tokens)
         plain += snapshots - _snapshot_bytes(self._bench, setting, held)
         queries = policy.most_queries if isinstance(policy, AttentionMatching) else 0
         for layer in (geometries[x] for x in settings.compressed):
             width = layer.key_width + layer.value_width * settings.model.is_latent
-            plain += layer.heads * (held * _RECORD_BYTES + queries * (2 * width + 4))
+            plain += layer.heads * (held * _RECORD_BYTES + queries * (width + 8))
         return size, max(plain + (size - snapshots) // len(settings.compressed), size, peak)
 
     def _finished(self, setting: Setting, tokens: int) -> int:

@@ -133,6 +133,11 @@ class Policy(ABC):
         return 0
 
     @property
+    def reserved_tokens(self) -> int:
+        """How many fewer tokens gather for a fit under a budget, to leave room for the policy's own memory."""
+        return 0
+
+    @property
     def default_recent(self) -> int:
         return 32
 

@@ -17,30 +17,39 @@ _BLOCK_LOGITS = 1 << 20
 _LEAST_EXPONENT = -30.0  # subnormal weights would be slow
 
 
-class References(NamedTuple):
-    """Queries like those that will come. A layer's have a first axis of KV heads."""
+class Queries(NamedTuple):
+    """Queries of one KV head, like those that will come."""
 
-    queries: Tensor  # [count, width], times the softmax scale
+    vectors: Tensor  # [count, width] float32, times the softmax scale
     outside: Tensor  # [count]: the log-sum-exp of each query's logits on all that is not in the cache
+    softcap: float
+
+    def split(self) -> tuple["Queries", "Queries"]:
+        """Those to fit, and those held out."""
+        is_out = torch.arange(len(self.vectors), device=self.vectors.device) % _HELD_OUT == 0
+        rest, held_out = (Queries(self.vectors[x], self.outside[x], self.softcap) for x in (~is_out, is_out))
+        return rest, held_out
+
+
+class References(NamedTuple):
+    """The `Queries` of a layer's heads, in 8 bits. A rounded query is as good an example as the one it came from."""
+
+    codes: Tensor  # [heads, count, width] int8
+    units: Tensor  # [heads, count, 1]
+    outside: Tensor
     softcap: float
 
     @staticmethod
     def join(parts: Sequence["References"]) -> "References":
-        queries, outside, softcaps = zip(*parts, strict=True)
-        return References(torch.cat(queries, 1), torch.cat(outside, 1), softcaps[0])
+        codes, units, outside, softcaps = zip(*parts, strict=True)
+        return References(torch.cat(codes, 1), torch.cat(units, 1), torch.cat(outside, 1), softcaps[0])
 
     @property
     def nbytes(self) -> int:
-        return self.queries.nbytes + self.outside.nbytes
+        return self.codes.nbytes + self.units.nbytes + self.outside.nbytes
 
-    def of_head(self, head: int) -> "References":
-        return References(self.queries[head].float(), self.outside[head], self.softcap)
-
-    def split(self) -> tuple["References", "References"]:
-        """Those to fit, and those held out."""
-        is_out = torch.arange(len(self.queries), device=self.queries.device) % _HELD_OUT == 0
-        rest, held_out = (References(self.queries[x], self.outside[x], self.softcap) for x in (~is_out, is_out))
-        return rest, held_out
+    def of_head(self, head: int) -> Queries:
+        return Queries(self.codes[head] * self.units[head], self.outside[head], self.softcap)
 
 
 class Head(NamedTuple):
@@ -64,12 +73,12 @@ def logits_of(queries: Tensor, keys: Tensor, softcap: float) -> Tensor:
     return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
 
-def answers_of(head: Head, references: References) -> Answers:
+def answers_of(head: Head, references: Queries) -> Answers:
     parts, size = [], max(_BLOCK_LOGITS // len(head.keys), 64)
     # The outside is one more token, so that one softmax does all the work.
     keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (head.keys, head.values))
     is_biased = bool(head.biases.any())
-    for queries, outside in zip(references.queries.split(size), references.outside.split(size), strict=True):
+    for queries, outside in zip(references.vectors.split(size), references.outside.split(size), strict=True):
         logits = logits_of(queries, keys, references.softcap)
         if is_biased:
             logits[:, :-1] += head.biases
@@ -82,13 +91,13 @@ def answers_of(head: Head, references: References) -> Answers:
     return Answers(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def fit_head(whole: Head, kept: Head, free: Tensor, references: References) -> Head:
+def fit_head(whole: Head, kept: Head, free: Tensor, references: Queries) -> Head:
     """`kept`, with new biases and values where `free` [n] is True."""
     target = answers_of(whole, references)
     order = (~free).to(torch.uint8).argsort(stable=True)
     keys, values, biases = (x[order] for x in kept)
     count = int(free.sum())
-    weights = logits_of(references.queries, keys, references.softcap).add_(biases).sub_(target.log_totals)
+    weights = logits_of(references.vectors, keys, references.softcap).add_(biases).sub_(target.log_totals)
     weights.clamp_(_LEAST_EXPONENT, -_LEAST_EXPONENT).exp_()
     own = weights[:, :count]
 
@@ -106,7 +115,7 @@ def fit_head(whole: Head, kept: Head, free: Tensor, references: References) -> H
     return Head(kept.keys, values[back], biases[back])
 
 
-def is_better(fitted: Head, plain: Head, whole: Head, references: References) -> bool:
+def is_better(fitted: Head, plain: Head, whole: Head, references: Queries) -> bool:
     """Whether `fitted` answers more like `whole` than `plain` does. False if anything is not finite."""
     target, value_energy = answers_of(whole, references), whole.values.square().sum(1).mean()
 

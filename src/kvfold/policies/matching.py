@@ -13,6 +13,9 @@ from kvfold.policies.kvzip import KVzip
 
 _BLOCK_QUERIES = 128
 _FEWEST_QUERIES = 512
+# A replay looks at each part of the text alike, but what comes next looks mostly at its end. This far back, a token's
+# score is doubled, and nearer ones gain more.
+_NEAR_TOKENS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +36,20 @@ class AttentionMatching(KVzip):
         whole_number("reference_queries", self.reference_queries, 16)
 
     def score(self, tokens: HeldTokens) -> Tensor:
+        distances = tokens.positions.amax(1, True) + 1 - tokens.positions
+        scores = tokens.attention * (1 + _NEAR_TOKENS / distances)
         # Under a ratio, only the text that has just been replayed has scores. What was fitted earlier stays.
-        return tokens.attention if self.budget else tokens.attention.where(tokens.attention > 0, torch.inf)
+        return scores if self.budget else scores.where(scores > 0, torch.inf)
 
     @property
     def most_queries(self) -> int:
         """The reference queries of one KV head. A budget bounds them too."""
-        return min(self.reference_queries, max(2 * self.budget, _FEWEST_QUERIES) if self.budget else 2**62)
+        return min(self.reference_queries, max(self.budget // 2, _FEWEST_QUERIES) if self.budget else 2**62)
+
+    @property
+    def reserved_tokens(self) -> int:
+        # A query takes about as much as a token at 4 bits, and the first ones fit where a chunk would.
+        return max(self.most_queries - _FEWEST_QUERIES, 0)
 
     def _examine(self, seen: ReplayedLayer, replay: Replay, start: int, stop: int) -> Findings:
         """KVzip's scores, and this chunk's share of the reference queries."""
@@ -51,8 +61,10 @@ class AttentionMatching(KVzip):
         for chosen in order[: max(count, 1)].sort().values.split(_BLOCK_QUERIES):
             visible = keys[:, : int(chosen[-1]) // group + 1]
             places, members = (chosen // group).to(device), (chosen % group).to(device)
-            sample = queries[:, members, places].bfloat16()
-            logits = logits_of(sample.float(), visible, seen.softcap)
+            sample = queries[:, members, places]
+            units = sample.abs().amax(-1, True).clamp(min=1e-30) / 127
+            codes = (sample / units).round().to(torch.int8)
+            logits = logits_of(codes * units, visible, seen.softcap)
             logits.masked_fill_(torch.arange(visible.shape[1], device=device) > places[:, None], -torch.inf)
-            parts.append(References(sample, logits.logsumexp(-1).logaddexp(sinks[:, members]), seen.softcap))
+            parts.append(References(codes, units, logits.logsumexp(-1).logaddexp(sinks[:, members]), seen.softcap))
         return super()._examine(seen, replay, start, stop)._replace(references=References.join(parts))

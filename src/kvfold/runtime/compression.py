@@ -54,7 +54,7 @@ class Observer:
             if evict.budget:
                 held = np.concatenate([x.held for x in histories if not x.spec.window]).mean() + count
                 # The next chunk has to fit too, and the two copies that a fit makes of one layer.
-                room = evict.budget * (BUDGETS_HELD - 2 / len(settings.compressed))
+                room = evict.budget * (BUDGETS_HELD - 2 / len(settings.compressed)) - evict.reserved_tokens
                 waits = bool(chunk and not chunk.is_last and held + count <= room)
             else:
                 is_first_prompt = self._after.length == (chunk.prompt_tokens if chunk else count)
@@ -174,7 +174,7 @@ def _plan(sequence: Sequence, pending: Pending) -> tuple[Sequence, deque[Change]
         assert evict is not None
         chosen = select_tokens(evict, [layers[layer] for layer in group], target, _sinks(sequence, evict))
         keeps.update(zip(group, chosen, strict=True))
-    references = pending.references or {}
+    references = (pending.references or {}) if evict and evict.refits else {}
     changes = deque(Change(x, keeps.get(x), x in pruned, references.get(x)) for x in sorted({*keeps, *pruned}))
     return sequence._replace(histories=tuple(layers.values()), judged_at=sequence.length), changes
 
