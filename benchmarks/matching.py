@@ -6,16 +6,18 @@ Each text is read and replayed once for each format, and both policies then act 
 import argparse
 import random
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from common import MODEL, load, start, table, texts
+from common import MODEL, in_turns, load, start, table, texts
 from transformers import AutoTokenizer
 
 import kvfold
-from kvfold.documents.prompts import shared_length
+from kvfold.cache.sharing import shared_tokens
 from kvfold.documents.tokens import encode_text
 from kvfold.evaluation.measure import Bench
 from kvfold.evaluation.reading import Read, read_family
@@ -42,6 +44,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--settings", nargs="+", default=FRONTIER, help="with each format, matching comes first")
     parser.add_argument("--texts", nargs="+", choices=list(texts()), default=list(texts()))
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), help="in place of the texts")
+    parser.add_argument("--times", action="store_true", help="of reading the first text, and of decoding after it")
 
 
 def document(tokenizer: Any, kind: str, tokens: int) -> Document:
@@ -108,12 +111,23 @@ def on_tasks(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
             smaller = cache.stats().uncompressed_nbytes / 2 / cache.nbytes
             (reply,) = bench.replies(cache, [case])
             expected, said = expected or reply, tokenizer.decode(reply)
-            cells[name].append(f"{share_found(case, said):.0%}, {shared_length(reply, expected) / len(expected):.0%}")
+            cells[name].append(f"{share_found(case, said):.0%}, {shared_tokens(reply, expected) / len(expected):.0%}")
             print(f"{case.task}, {name}: {smaller:.2f} times smaller, {cells[name][-1]}, {said!r}", flush=True)
     table(["Answers found, same reply", *options.tasks], [[f"`{name}`", *row] for name, row in cells.items()])
+
+
+def on_times(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
+    """Each setting reads on its own here."""
+    ids, reading, steps = torch.tensor([document(tokenizer, options.texts[0], options.tokens).prompt]), {}, {}
+    for name in options.settings:
+        cache, began = kvfold.Cache.from_setting(model, name, tokenizer), time.perf_counter()
+        kvfold.prefill(model, ids, cache, progress=False)
+        reading[name], steps[name] = time.perf_counter() - began, partial(model, ids[:, -1:], cache=cache)
+    rows = [[f"`{name}`", f"{reading[name]:.1f}", f"{x * 1e3:.1f}"] for name, x in in_turns(steps, 100).items()]
+    table(["Setting", "Reading and compressing, s", "A step, ms"], rows)
 
 
 if __name__ == "__main__":
     options = start(__doc__, arguments)
     tokenizer, model = AutoTokenizer.from_pretrained(options.model), load(torch.float32, name=options.model)
-    (on_tasks if options.tasks else on_texts)(model, tokenizer, options)
+    (on_times if options.times else on_tasks if options.tasks else on_texts)(model, tokenizer, options)

@@ -86,6 +86,9 @@ class LlamaCpp:
     def logits(self) -> np.ndarray:
         return np.ctypeslib.as_array(self._get_logits(self._llama.ctx), (self._llama.n_vocab(),))
 
+    def take_cache(self, other: "LlamaCpp") -> None:
+        self._llama.load_state(other._llama.save_state())
+
     def generate(self, prompt: list[int], count: int) -> list[float]:
         llama, times = self._llama, [time.perf_counter()]
         is_repeat = llama.n_tokens >= len(prompt) and llama.input_ids[: len(prompt)].tolist() == prompt

@@ -4,7 +4,9 @@ It needs `pip install llama-cpp-python==0.3.38`, and for OpenVINO an environment
 """
 
 import argparse
+import math
 import statistics
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -42,6 +44,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--files", type=Path, default=Path("build/peers"), help="keeps the peers' model files")
     parser.add_argument("--bits", type=int, nargs="+", default=[16, 8, 4])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--quick", action="store_true", help="llama.cpp reads the long prompt at the first width only")
 
 
 def engines_of(options: argparse.Namespace, bits: int, probe: torch.Tensor) -> dict[str, Any]:
@@ -72,6 +75,17 @@ def step_ms(engines: dict[str, Any], prompt: list[int], rounds: int) -> dict[str
     return {name: statistics.median(times) * 1e3 for name, times in samples.items()}
 
 
+def reading_seconds(widths: dict[int, dict[str, Any]], prompt: list[int], is_quick: bool) -> dict[str, float]:
+    seconds, first = {}, next(iter(widths.values()))
+    for engines in widths.values():
+        for (name, engine), alike in zip(engines.items(), first.values(), strict=True):
+            if is_copied := is_quick and isinstance(engine, LlamaCpp) and engine is not alike:
+                engine.take_cache(alike)  # a step's time does not depend on the values in it
+            seconds[name] = math.nan if is_copied else engine.generate(prompt, 1)[0]
+            print(f"{name} has read the prompt: {seconds[name]:.1f} s", file=sys.stderr, flush=True)
+    return seconds
+
+
 def main() -> None:
     options = start(__doc__, arguments)
     ids = token_ids(texts()["manual"], 2 * SHORT + LONG)
@@ -79,12 +93,12 @@ def main() -> None:
     widths = {bits: engines_of(options, bits, ids[:, SHORT : 2 * SHORT]) for bits in options.bits}
     engines = {name: engine for group in widths.values() for name, engine in group.items()}
     at_short = step_ms(engines, short, options.rounds)
-    reading = {name: engine.generate(long, 1)[0] for name, engine in engines.items()}
+    reading = reading_seconds(widths, long, options.quick)
     columns = reading, at_short, step_ms(engines, long, options.rounds)
     table(["Engine and weights", *COLUMNS], [[name, *(f"{x[name]:.1f}" for x in columns)] for name in engines])
 
     def best(column: dict[str, float], names: Any, maker: str) -> float:
-        return min((column[name] for name in names if name.startswith(maker)), default=float("nan"))
+        return min((column[name] for name in names if name.startswith(maker)), default=math.nan)
 
     rows = [
         [f"{bits} bits, against {peer}", *(f"{best(x, names, peer) / best(x, names, 'kvfold'):.2f}" for x in columns)]

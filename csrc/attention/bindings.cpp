@@ -62,7 +62,7 @@ int64_t append(nb::handle pool, nb::handle table, nb::handle stored_tokens, cons
   return clipped;
 }
 
-// Some jobs, `kvfold.backends.base.Job`, and all that their call points to.
+// Some jobs, `kvfold.backends.base.AttentionJob`, and all that their call points to.
 struct Jobs {
   const Sinks sinks;
   Call call;

@@ -34,6 +34,6 @@ def forget_locals(error: BaseException) -> None:
             _ = trace.tb_frame.f_locals  # refreshes the copy that a debugger or a tracer has made
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """What another library's error says, for use in the middle of a one-line message."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__).strip().rstrip(".")

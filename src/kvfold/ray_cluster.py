@@ -6,7 +6,7 @@ import socket
 from importlib import import_module
 from typing import Any
 
-from kvfold.errors import BackendUnavailable, InvalidInput
+from kvfold.errors import BackendUnavailable, InvalidInput, first_line
 
 
 def connect(address: str) -> Any:
@@ -51,5 +51,4 @@ def share_out(nodes: list[dict[str, float]], workers: int | None, device: str) -
 
 
 def cause_of(error: BaseException) -> str:
-    error = getattr(error, "cause", None) or error
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__).rstrip(".")
+    return first_line(getattr(error, "cause", None) or error)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from kvfold.documents.prompts import Prompts, shared_length
+from kvfold.cache.sharing import shared_tokens
+from kvfold.documents.prompts import Prompts
 from kvfold.errors import InvalidInput
 from kvfold.hf.answers import Answer, stream_answer
 from kvfold.hf.cache import Cache
@@ -69,7 +70,7 @@ class Conversation:
         """Chat templates may rewrite earlier turns, so the cached tokens are not always a prefix."""
         switch = rope_switch(self._reader.config)
         for cache, cached in ((self.cache, self._cached), (self._document_cache, self._reader.prefix)):
-            fork, shared = cache.fork(), shared_length(cached, prompt[:-1])
+            fork, shared = cache.fork(), shared_tokens(cached, prompt[:-1])
             try:
                 fork.crop(shared - len(cached))
             except InvalidInput:

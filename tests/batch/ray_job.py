@@ -1,43 +1,23 @@
 """Runs kvfold batch on a Ray cluster of its own, and kills one of two workers in mid-job. Needs a private network."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+from networks import start_cluster, titles
 
-assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
 scratch, output, *arguments = sys.argv[1:]
-# With this file, the head takes its cloud's name from there and asks no metadata service.
-Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-os.environ |= {"HOME": scratch, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
-import ray  # noqa: E402
-
-# Unlike `ray start`, ray.init() does not report that reporting is off.
-cluster = ray.init(
-    "local",
-    num_cpus=2,
-    num_gpus=0,
-    resources={"TPU": 0},
-    include_dashboard=False,
-    object_store_memory=80 << 20,
-    _node_ip_address="127.0.0.1",
-    _temp_dir=scratch,
-)
-address = cluster.address_info["gcs_address"]
+address = start_cluster(scratch)
 command = [sys.executable, "-m", "kvfold", "batch", *arguments, "--output", output, "--ray", address, "--workers", "2"]
 job = subprocess.Popen(command)
 
 
 def workers():
     """The titles of this cluster's workers. One that is in a call has the method's name in its title."""
-    titles = {child: "".join(child.as_dict(["cmdline"])["cmdline"] or []) for child in psutil.Process().children(True)}
-    return {child: title for child, title in titles.items() if title.startswith("ray::_RemoteWorker")}
+    return {child: title for child, title in titles().items() if title.startswith("ray::_RemoteWorker")}
 
 
 def lines():
@@ -59,4 +39,3 @@ try:
     print(json.dumps(report | {"code": job.wait()}))
 finally:
     job.kill()
-    ray.shutdown()

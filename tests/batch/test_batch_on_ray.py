@@ -12,7 +12,7 @@ from networks import loopback_only
 
 from kvfold import ray_cluster
 from kvfold.batch import cluster
-from kvfold.batch.jobs import Document, Job
+from kvfold.batch.jobs import BatchJob, Document
 from kvfold.batch.tasks import plan_tasks
 from kvfold.errors import BackendUnavailable
 
@@ -68,7 +68,7 @@ def scheduled(documents, dies, store=None):
 
     errors = SimpleNamespace(RayError=ConnectionError)
     ray = SimpleNamespace(wait=lambda refs, timeout: (refs[:1], refs[1:]), get=get, kill=id, exceptions=errors)
-    jobs = [Job(0, None, str(n), Document(text, text), key=f"{text}{n}") for text in documents for n in range(5)]
+    jobs = [BatchJob(0, None, str(n), Document(text, text), key=f"{text}{n}") for text in documents for n in range(5)]
     schedule = cluster._Schedule(
         ray, SimpleNamespace(remote=new_actor), SimpleNamespace(store=store), plan_tasks(jobs, 1)
     )

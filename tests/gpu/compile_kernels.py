@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvfold.backends.base import Asking, Job, Plan, RowPlan, Slots, Softmax, Span
+from kvfold.backends.base import Asking, AttentionJob, Plan, RowPlan, Slots, Softmax, Span
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.triton import TritonBackend, delta, launch
 from kvfold.formats import CODECS, Layout
@@ -75,7 +75,7 @@ def run(codecs, widths, dtype=torch.bfloat16, tokens=1, options=False, side=None
     softmax = Softmax(2, options, 0.1, 30.0 * options, 0, torch.zeros(8) if options else None)
     if weigh:
         for by_maximum in (False, True):
-            backend.weigh(Job(queries, torch.zeros(1, 2, 1, 128), spans), softmax, by_maximum)
+            backend.weigh(AttentionJob(queries, torch.zeros(1, 2, 1, 128), spans), softmax, by_maximum)
     else:
         asking = Asking(queries, torch.zeros(1, tokens, 8, widths[1], dtype=dtype), None, softmax)
         backend.prepare(Plan([tokens], [RowPlan(0, (0,), spans, slots)])).run(0, keys, values, append, asking)

@@ -9,7 +9,7 @@ import torch
 from oracle import dense_attention, relative_error
 
 from kvfold.backends import load_backend
-from kvfold.backends.base import Backend, Job, Span, Write
+from kvfold.backends.base import AttentionJob, Backend, Span, Write
 from kvfold.errors import BackendUnavailable
 from kvfold.formats import CODECS, Layout
 from kvfold.formats.codecs import decode
@@ -104,7 +104,7 @@ def job_for(target, queries, value_width, spans, query_counts=None, keys=None, v
     rows, heads, count, _ = queries.shape
     output = torch.full((rows, count, heads, value_width), torch.nan, dtype=queries.dtype, device=target.device)
     queries, keys, values = (x if x is None else x.to(target.device) for x in (queries, keys, values))
-    return Job(queries, output.transpose(1, 2), spans, query_counts, keys, values, fresh_counts)
+    return AttentionJob(queries, output.transpose(1, 2), spans, query_counts, keys, values, fresh_counts)
 
 
 def decoded(span, stream):

@@ -153,11 +153,11 @@ def test_a_document_and_a_question_compile_five_kernels_and_later_questions_none
 
 @pytest.mark.parametrize("by_maximum", [False, True])
 def test_scoring_takes_two_launches_and_few_operations_at_any_length(host, target, by_maximum):
-    from kvfold.backends.base import Job
+    from kvfold.backends.base import AttentionJob
 
     kv, calls = kvfold.PagedKVCache(1, 8, 128, "int4", **target.options), Calls()
     kv.append(0, seq := kv.allocate_sequence(), *torch.zeros(2, 8, 8192, 128))
-    job = Job(torch.empty(1, 32, 8192, 128), torch.zeros(1, 8, 1, 8192), kv._history(0, seq).spans())
+    job = AttentionJob(torch.empty(1, 32, 8192, 128), torch.zeros(1, 8, 1, 8192), kv._history(0, seq).spans())
     host.clear()
     with calls:
         target.backend.weigh(job, Softmax(8, False, 0.1), by_maximum)

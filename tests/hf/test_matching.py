@@ -176,6 +176,8 @@ def test_a_budget_leaves_room_for_its_reference_queries(budget):
 
 
 def test_the_end_of_a_text_is_preferred_among_equal_scores():
-    tokens = SimpleNamespace(positions=torch.tensor([[0, 3488, 3999, -1]]), attention=torch.tensor([[0.5, 0.5, 0.5, 0]]))
+    tokens = SimpleNamespace(
+        positions=torch.tensor([[0, 3488, 3999, -1]]), attention=torch.tensor([[0.5, 0.5, 0.5, 0]])
+    )
     scores = kvfold.AttentionMatching(budget=100).score(tokens)
     assert_close(scores, torch.tensor([[0.564, 1, 256.5, 0]]), 1e-5)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from oracle import ALL_FORMATS, FORMATS, dense_attention, relative_error
 
 import kvfold
-from kvfold.backends.base import Asking, Job, Plan, RowPlan, Softmax
+from kvfold.backends.base import Asking, AttentionJob, Plan, RowPlan, Softmax
 from kvfold.cache.compaction import begin_turn, compact, rebuild, refit
 from kvfold.cache.history import History
 from kvfold.cache.pools import Pools
@@ -80,7 +80,7 @@ def test_webgpu_adds_the_biases():
 def test_scores_include_the_biases(backend):
     history, _, biases = fitted(backend, ("int8", "int8"))
     queries, weights = torch.randn(1, HEADS, 1, WIDTH), torch.zeros(1, HEADS, 1, biases.shape[1])
-    history.spec.body.backend.weigh(Job(queries, weights, history.spans()), Softmax(HEADS, False, 0.3), False)
+    history.spec.body.backend.weigh(AttentionJob(queries, weights, history.spans()), Softmax(HEADS, False, 0.3), False)
     logits = 0.3 * (history.decode()[0] @ queries[0].mT)[..., 0] + biases
     expected = logits.masked_fill(torch.from_numpy(~first(history.held)), -torch.inf).softmax(-1)
     assert relative_error(weights[0, :, 0], expected) < 1e-3

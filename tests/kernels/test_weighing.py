@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from oracle import ALL_FORMATS, dense_attention, relative_error
 
 import kvfold
-from kvfold.backends.base import Job, Softmax
+from kvfold.backends.base import AttentionJob, Softmax
 
 
 @given(
@@ -27,7 +27,7 @@ def test_pooled_weights(backend, format, tokens, queries, group, latent, softcap
     q, sinks = torch.randn(2 * group, queries, 12 + 20 * latent), torch.randn(2 * group) if has_sinks else None
     weights = torch.zeros(1, 2, 1, tokens)
     softmax = Softmax(2, latent, 0.4, softcap, 0, sinks)
-    kv._backend.weigh(Job(q[None], weights, kv._history(0, seq).spans()), softmax, by_maximum)
+    kv._backend.weigh(AttentionJob(q[None], weights, kv._history(0, seq).spans()), softmax, by_maximum)
 
     k, v = kv.get_kv(0, seq)
     one_hot = torch.eye(tokens).expand(2, -1, -1)

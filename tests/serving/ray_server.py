@@ -2,39 +2,16 @@
 
 import http.client
 import json
-import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import psutil
+from networks import start_cluster, titles
 
-assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
 scratch, *arguments = sys.argv[1:]
-# With this file, the head takes its cloud's name from there and asks no metadata service.
-Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-os.environ |= {"HOME": scratch, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# On a busy machine, Ray's processes take longer to start than it waits by default.
-os.environ |= {"RAY_raylet_start_wait_time_s": "300", "RAY_worker_register_timeout_seconds": "300"}
-os.environ |= {"RAY_agent_register_timeout_ms": "300000"}
-
-import ray  # noqa: E402
-
-cluster = ray.init(
-    "local",
-    num_cpus=2,
-    num_gpus=0,
-    resources={"TPU": 0},
-    include_dashboard=False,
-    object_store_memory=80 << 20,
-    _node_ip_address="127.0.0.1",
-    _temp_dir=scratch,
-)
-options = ["--ray", cluster.address_info["gcs_address"], "--replicas", "2", "--port", "8000"]
+options = ["--ray", start_cluster(scratch), "--replicas", "2", "--port", "8000"]
 server = subprocess.Popen([sys.executable, "-m", "kvfold", "serve", *arguments, *options])
 
 
@@ -76,8 +53,7 @@ def turn(number, turns):
 
 
 def replicas():
-    titles = {child: "".join(child.as_dict(["cmdline"])["cmdline"] or []) for child in psutil.Process().children(True)}
-    return [child for child, title in titles.items() if title.startswith("ray::ServeReplica")]
+    return [child for child, title in titles().items() if title.startswith("ray::ServeReplica")]
 
 
 try:
@@ -97,4 +73,3 @@ try:
     print(json.dumps(report))
 finally:
     server.kill()
-    ray.shutdown()

@@ -10,7 +10,7 @@ from models import assert_close, assert_same, build, generate, logits, pair, pro
 from storage_cases import CASES, case, continuation
 
 import kvfold
-from kvfold.documents.prompts import shared_length
+from kvfold.cache.sharing import shared_tokens
 from kvfold.errors import InvalidInput
 from kvfold.hf.prefix_store import PrefixStore
 
@@ -68,7 +68,7 @@ def test_any_prompts_reuse_their_longest_prefix(tmp_path_factory, prompts):
         ids = ending(prompt(600)[:, :shared], token, count)
         cache = PrefixStore(folder).prefill(model, ids, format="exact")
         tokens = ids[0, :-1].tolist()
-        assert cache.stats().reused_tokens == max((shared_length(tokens, x) for x in earlier), default=0)
+        assert cache.stats().reused_tokens == max((shared_tokens(tokens, x) for x in earlier), default=0)
         assert_close(logits(model, ids[:, -1:], cache), logits(stock, ids)[:, -1:], 1e-3)
         earlier.append(tokens)
 

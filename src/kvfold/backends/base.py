@@ -43,7 +43,7 @@ class Span(NamedTuple):
     channels: Ids | None = None  # [streams, key width]: the query channels that narrow keys match
 
 
-class Job(NamedTuple):
+class AttentionJob(NamedTuple):
     """Queries over the spans' tokens and then the fresh ones. The queries are the last of those tokens."""
 
     queries: Tensor
@@ -116,6 +116,7 @@ class PreparedStep(Protocol):
 
 class Backend(Protocol):
     name: str
+    runs_ahead: bool  # its steps never wait for the device, so they can be traced
 
     @property
     def decoder(self) -> Decoder | None:
@@ -126,9 +127,9 @@ class Backend(Protocol):
     def append(self, memory: Memory, table: Ids, stored: Counts, write: Write) -> int:
         """Encodes tokens after the `stored` of each stream. Returns how many values were clipped."""
 
-    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None: ...
+    def attend(self, jobs: Sequence[AttentionJob], softmax: Softmax) -> None: ...
 
-    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+    def weigh(self, job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
         """Fills `job.output`, float32 zeros [rows, heads, 1, tokens], with each token's attention weights,
         summed or maximised over the real queries and their group."""
 

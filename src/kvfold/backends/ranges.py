@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
+from kvfold.backends.base import AttentionJob, Counts, Ids, Softmax, Write
 from kvfold.backends.memory import Memory
 from kvfold.errors import InvalidInput
 from kvfold.formats import PAGE_TOKENS, Layout, codec_for
@@ -18,7 +18,7 @@ NO_WINDOW = 2**30  # positions are 32 bits wide in the kernels
 class Batch(NamedTuple):
     """Jobs of one shape, with their streams laid end to end. A run is a span, or the fresh tokens after them."""
 
-    jobs: list[Job]
+    jobs: list[AttentionJob]
     queries: Tensor
     first: int  # the place of `queries` among the jobs' own
     counts: Counts  # [streams]: real queries
@@ -71,8 +71,8 @@ def written_range(memory: Memory, table: Ids, stored: Counts, write: Write) -> t
     return firsts, counts
 
 
-def batches(jobs: Sequence[Job], softmax: Softmax) -> list[Batch]:
-    alike: dict[object, list[Job]] = {}
+def batches(jobs: Sequence[AttentionJob], softmax: Softmax) -> list[Batch]:
+    alike: dict[object, list[AttentionJob]] = {}
     for job in jobs:
         queries, output = job.queries, job.output
         if output.numel():
@@ -82,7 +82,7 @@ def batches(jobs: Sequence[Job], softmax: Softmax) -> list[Batch]:
     return [_batch(group, softmax) for group in alike.values()]
 
 
-def _batch(jobs: list[Job], softmax: Softmax) -> Batch:
+def _batch(jobs: list[AttentionJob], softmax: Softmax) -> Batch:
     job = jobs[0]
     _check_shapes(job, softmax)
     rows, _, queries, _ = job.queries.shape
@@ -118,7 +118,7 @@ def _per_stream(counts: Counts, rows: int, most: int, softmax: Softmax) -> Count
     return counts.repeat(softmax.heads)
 
 
-def _check_shapes(job: Job, softmax: Softmax) -> None:
+def _check_shapes(job: AttentionJob, softmax: Softmax) -> None:
     (rows, query_heads, _, width), value_width = job.queries.shape, job.output.shape[3]
     key_width, device = width - softmax.latent * value_width, job.queries.device
     require(query_heads % softmax.heads == 0, "query heads must be a multiple of KV heads")

@@ -12,9 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from kvfold.documents.conversion import Memory, is_html
+from kvfold.documents.conversion import Memo, is_html
 from kvfold.documents.files import display_name, read_text
-from kvfold.documents.records import Row, find_field, read_rows
+from kvfold.documents.records import Record, find_field, read_rows
 from kvfold.documents.sources import Source, join_sources, read_sources
 from kvfold.errors import InvalidInput
 
@@ -40,7 +40,7 @@ class Document:
     digest: str
     source: Path | str  # a file or a folder, or the text itself
     encoding: str | None = None
-    memory: Memory | None = None
+    memory: Memo | None = None
 
     def read(self) -> str:
         return join_sources(self.sources())
@@ -50,7 +50,7 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     row: int  # among the rows that are not blank, from 1
     id: Any = None
     question: str | None = None
@@ -70,8 +70,8 @@ def read_jobs(
     encoding: str | None = None,
     settings: object = None,
     report: Callable[[str], object] = len,
-    memory: Memory | None = None,
-) -> list[Job]:
+    memory: Memo | None = None,
+) -> list[BatchJob]:
     """A row that cannot be used has a `problem`. `settings` goes into each key."""
     rows, name = read_rows(path, encoding, expected=["question"]), display_name(path)
     names = {column for row in rows for column in row.fields}
@@ -102,13 +102,13 @@ def read_jobs(
         others = {column: value for column, value in row.fields.items() if column not in used.values()}
         content = document and document.digest
         former = key(label, question, misread) if misread not in (None, content) else None
-        jobs.append(Job(number, label, question, document, problem, key(label, question, content), others, former))
+        jobs.append(BatchJob(number, label, question, document, problem, key(label, question, content), others, former))
     return jobs
 
 
 class _Documents:
     def __init__(
-        self, folder: Path, encoding: str | None, report: Callable[[str], object], memory: Memory | None
+        self, folder: Path, encoding: str | None, report: Callable[[str], object], memory: Memo | None
     ) -> None:
         self._folder, self._encoding, self._report, self._memory = folder.absolute(), encoding, report, memory
         self._files: dict[Path, Document | str] = {}
@@ -156,7 +156,7 @@ def _looks_like_a_name(value: str) -> bool:
     return bool(not _SENTENCE.search(value) and _LIKELY_NAME.fullmatch(value))
 
 
-def _read(path: Path, encoding: str | None, report: Callable[[str], object], memory: Memory | None) -> list[Source]:
+def _read(path: Path, encoding: str | None, report: Callable[[str], object], memory: Memo | None) -> list[Source]:
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise InvalidInput(f"{path} is not a regular file.")
     # By name, because a row's key must not depend on what a store remembers.
@@ -171,7 +171,7 @@ def _read_again(document: Document) -> list[Source]:
     return sources
 
 
-def _value(row: Row, spelling: str | None) -> Any:
+def _value(row: Record, spelling: str | None) -> Any:
     """None if it is missing or blank."""
     value = None if spelling is None else row.fields[spelling]
     return value.strip() or None if isinstance(value, str) else value

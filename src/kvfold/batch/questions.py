@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from kvfold.batch.results import Outcome
-from kvfold.documents.prompts import shared_length
+from kvfold.cache.sharing import shared_tokens
 from kvfold.errors import KVFoldError
 from kvfold.reader import Reader
 from kvfold.serving.engine import Engine
-from kvfold.serving.job import Job as EngineJob
+from kvfold.serving.job import Job
 from kvfold.serving.requests import Request, TooLarge
 
 
@@ -19,7 +19,7 @@ def answer_questions(engine: Engine, reader: Reader, questions: Sequence[str], m
         try:
             prompt = reader.prompts.conversation([question])
             reader.room_after(prompt)
-            document = shared_length(reader.prefix, prompt[:-1])
+            document = shared_tokens(reader.prefix, prompt[:-1])
             requests[index] = Request(prompt, max_new_tokens, boundaries=[document], share_all=False)
         except KVFoldError as error:
             outcomes[index] = {"error": str(error)}
@@ -28,7 +28,7 @@ def answer_questions(engine: Engine, reader: Reader, questions: Sequence[str], m
     return [outcomes[index] for index in range(len(questions))]
 
 
-def _outcome(job: EngineJob, reader: Reader) -> Outcome:
+def _outcome(job: Job, reader: Reader) -> Outcome:
     try:
         answer = job.result().choices[0]
     except TooLarge:

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kvfold.batch.jobs import Job
+from kvfold.batch.jobs import BatchJob
 from kvfold.batch.outputs import FIRST_FIELDS, LAST_FIELDS, Csv, JsonLines, Record, cell_text, read_records
 from kvfold.errors import InvalidInput
 from kvfold.storage.files import write_file
@@ -20,7 +20,7 @@ Outcome = dict[str, Any]  # an answer and its count of tokens, or an error
 class Results:
     """One record for each row. Records are appended as answers come, and put in the rows' order at the end."""
 
-    def __init__(self, path: Path, jobs: Sequence[Job], is_csv: bool, redo: bool) -> None:
+    def __init__(self, path: Path, jobs: Sequence[BatchJob], is_csv: bool, redo: bool) -> None:
         self._path, self._jobs = path, jobs
         self._names = _output_names(dict.fromkeys(name for job in jobs for name in job.others))
         self._format = Csv(list(self._names.values())) if is_csv else JsonLines()
@@ -39,7 +39,7 @@ class Results:
                 f"--output, or pass --redo to drop them and keep the other {len(self.outcomes):,}."
             )
 
-    def add(self, outcomes: Iterable[tuple[Job, Outcome]]) -> None:
+    def add(self, outcomes: Iterable[tuple[BatchJob, Outcome]]) -> None:
         outcomes = list(outcomes)
         # Outdated answers stay until there is a new one, so that a job that cannot start loses nothing.
         if self.outdated and any("answer" in outcome for _, outcome in outcomes):
@@ -59,7 +59,7 @@ class Results:
         self.outdated = []
         self.rewrite()
 
-    def _record(self, job: Job, outcome: Outcome) -> Record:
+    def _record(self, job: BatchJob, outcome: Outcome) -> Record:
         others = {self._names[name]: value for name, value in job.others.items()}
         return {"row": job.row, "id": job.id, "question": job.question, **others, **outcome, "key": job.key}
 
@@ -94,7 +94,7 @@ def _output_names(names: Iterable[str]) -> dict[str, str]:
 
 
 @contextmanager
-def open_results(output: Path | str, jobs: Sequence[Job], redo: bool = False) -> Iterator[Results]:
+def open_results(output: Path | str, jobs: Sequence[BatchJob], redo: bool = False) -> Iterator[Results]:
     path = Path(os.path.realpath(os.path.expanduser(output)))
     if str(output) == "-" or (os.path.exists(output) and not os.path.isfile(output)):
         raise InvalidInput(f"--output must be a regular file, from which the job can resume, and {output} is not.")

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from kvfold.batch.cluster import run_on_ray
-from kvfold.batch.jobs import Document, Job
+from kvfold.batch.jobs import BatchJob, Document
 from kvfold.batch.results import Results
 from kvfold.batch.tasks import Finished, Task, plan_tasks
 from kvfold.batch.worker import Recipe, Worker
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def run_jobs(
-    jobs: Sequence[Job],
+    jobs: Sequence[BatchJob],
     results: Results,
     recipe: Recipe,
     batch_size: int,

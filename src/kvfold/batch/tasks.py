@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kvfold.batch.jobs import Document, Job
+from kvfold.batch.jobs import BatchJob, Document
 from kvfold.batch.results import Outcome
 
-Finished = list[tuple[Job, Outcome]]
+Finished = list[tuple[BatchJob, Outcome]]
 
 
 class Task(NamedTuple):
     document: Document
-    jobs: Sequence[Job]
+    jobs: Sequence[BatchJob]
 
     @property
     def questions(self) -> list[str]:
@@ -21,9 +21,9 @@ class Task(NamedTuple):
         return [(job, {"error": message}) for job in self.jobs]
 
 
-def plan_tasks(jobs: Iterable[Job], batch_size: int) -> list[list[Task]]:
+def plan_tasks(jobs: Iterable[BatchJob], batch_size: int) -> list[list[Task]]:
     """For each document, wherever its rows lie in the file. Questions of like length go together."""
-    by_text: dict[str, tuple[Document, list[Job]]] = {}
+    by_text: dict[str, tuple[Document, list[BatchJob]]] = {}
     for job in jobs:
         if job.document is not None:
             by_text.setdefault(job.document.digest, (job.document, []))[1].append(job)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvfold.autograd import refuse_gradient
 from kvfold.backends import check_backend, load_backend
-from kvfold.backends.base import Job
+from kvfold.backends.base import AttentionJob
 from kvfold.cache.options import check_window, make_softmax
 from kvfold.checks import check_tensor, whole_number
 from kvfold.errors import InvalidInput
@@ -44,5 +44,5 @@ def attention(
     queries, keys, values = (x.detach().resolve_neg().reshape(batch.numel(), *x.shape[-3:]) for x in (q, k, v))
     output = torch.empty(*queries.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
     if output.numel():
-        load_backend(backend, q.device).attend([Job(queries, output, [], None, keys, values)], softmax)
+        load_backend(backend, q.device).attend([AttentionJob(queries, output, [], None, keys, values)], softmax)
     return refuse_gradient(output.view(*q.shape[:-1], v.shape[-1]), q, k, v)

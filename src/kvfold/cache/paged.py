@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvfold.autograd import refuse_gradient
-from kvfold.backends.base import Job, Plan, RowPlan
+from kvfold.backends.base import AttentionJob, Plan, RowPlan
 from kvfold.cache.history import History
 from kvfold.cache.options import FP8Scales, check_window, make_softmax
 from kvfold.cache.pools import Pools
@@ -150,7 +150,7 @@ class PagedKVCache:
             return self.attend(layer, [seq], [queries], scale=scale, softcap=softcap, sinks=sinks)[0]  # type: ignore[list-item]
         if not isinstance(queries, abc.Sequence) or len(queries) != len(seq):
             raise InvalidInput(f"A list of {len(seq)} sequences needs a list of {len(seq)} query tensors.")
-        jobs: list[Job] = []
+        jobs: list[AttentionJob] = []
         for one, given in zip(seq, queries, strict=True):
             jobs.append(self._job(self._history(layer, one), given, jobs[0].queries.shape[1] if jobs else "q_heads"))
         if jobs:
@@ -179,7 +179,7 @@ class PagedKVCache:
         histories = *before.histories[:layer], history, *before.histories[layer + 1 :]
         return Sequence(before.settings, histories, clipped=before.clipped + step.clipped()[0])
 
-    def _job(self, history: History, queries: Tensor, heads: int | str) -> Job:
+    def _job(self, history: History, queries: Tensor, heads: int | str) -> AttentionJob:
         geometry = self._geometry
         check_tensor("queries", queries, [heads, "tokens", geometry.key_width], geometry.key_dtype, geometry.device)
         if self._window and history.held[0] < min(history.tokens, queries.shape[1] + self._window - 1):
@@ -187,7 +187,7 @@ class PagedKVCache:
                 f"The window has freed keys that {queries.shape[1]} queries would need. Attend after each append."
             )
         output = queries.new_empty(1, *queries.shape[:2], geometry.value_width)
-        return Job(queries.detach().resolve_neg()[None], output, history.spans())
+        return AttentionJob(queries.detach().resolve_neg()[None], output, history.spans())
 
     def _twin(self, seq: int) -> Sequence:
         sequence = self._sequence(seq)

@@ -12,9 +12,9 @@ if TYPE_CHECKING:  # listing a store imports this module, and must not wait for 
 Tokens = NDArray[np.signedinteger]
 
 
-def shared_tokens(one: Tokens, other: Tokens) -> int:
+def shared_tokens(one: Tokens | list[int], other: Tokens | list[int]) -> int:
     length = min(len(one), len(other))
-    differing = np.flatnonzero(one[:length] != other[:length])
+    differing = np.flatnonzero(np.not_equal(one[:length], other[:length]))
     return int(differing[0]) if len(differing) else length
 
 

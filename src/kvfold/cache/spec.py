@@ -74,7 +74,7 @@ class LayerSpec(NamedTuple):
         precise = Layout.of(precise_keys, widths[0], precise_values, widths[1], SMALL_PAGE_TOKENS)
         recent_tokens = RECENT_TOKENS if keys.is_narrow or values.is_narrow or narrow_keys else 0
         turn_tokens = SMALL_PAGE_TOKENS
-        if "int2" in format and not fixed_centres:
+        if min(keys.bits, values.bits) <= 2 and not fixed_centres:
             recent_tokens, turn_tokens = INT2_RECENT_TOKENS, INT2_TURN_TOKENS
         if recent_fp8 and not recent_tokens and (keys.is_fp8 or values.is_fp8):
             recent_tokens = FP8_RECENT_TOKENS

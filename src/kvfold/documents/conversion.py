@@ -24,7 +24,7 @@ _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # what Word wraps an encrypted document in
 _INSTALL = 'the documents extra: pip install ".[documents]" in a clone'
 
 
-class Memory(Protocol):
+class Memo(Protocol):
     """Keeps small JSON values between runs. It may lose any of them."""
 
     def get(self, *key: str) -> Any: ...
@@ -36,7 +36,7 @@ def is_html(path: Path | str) -> bool:
     return _KINDS.get(Path(path).suffix.lower()) == "html"
 
 
-def read_document(path: Path | str, encoding: str | None = None, memory: Memory | None = None) -> str:
+def read_document(path: Path | str, encoding: str | None = None, memory: Memo | None = None) -> str:
     """The text, stripped and never empty. With a `memory`, a file is converted only once."""
     name, data = display_name(path), read_bytes(path)
     kind = "pdf" if data.startswith(b"%PDF-") else _KINDS.get(Path(path).suffix.lower())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from kvfold.documents.conversion import Memory
+from kvfold.documents.conversion import Memo
 from kvfold.documents.sources import Source, join_sources
 from kvfold.documents.tokens import (
     TooLong,
@@ -36,7 +36,7 @@ class Prompts:
         tokenizer: Any,
         document: str,
         context: int | None,
-        memory: Memory | None = None,
+        memory: Memo | None = None,
         system: str | None = None,
         thinking: bool = False,
     ) -> None:
@@ -54,8 +54,10 @@ class Prompts:
 
     def prefix(self) -> list[int]:
         """The tokens that come before any question."""
+        from kvfold.cache.sharing import shared_tokens  # a server's client must not wait for NumPy
+
         one, other = self._encode(["What?"]), self._encode(["1 + 1"])
-        return one[: shared_length(one, other)]
+        return one[: shared_tokens(one, other)]
 
     def conversation(self, turns: Sequence[str]) -> list[int]:
         """`turns` alternate between questions and answers, and end with a question."""
@@ -104,7 +106,7 @@ def check_fit(
     sources: Sequence[Source],
     questions: Sequence[str],
     context: int | None,
-    memory: Memory | None = None,
+    memory: Memo | None = None,
 ) -> None:
     check_prompts(Prompts(tokenizer, join_sources(sources), context, memory), sources, questions)
 
@@ -139,8 +141,3 @@ def _shares(tokenizer: Any, sources: Sequence[Source]) -> str:
 
 def _now() -> datetime:
     return datetime.now().astimezone()
-
-
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    pairs = zip(one, other, strict=False)
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(one), len(other)))

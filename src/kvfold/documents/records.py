@@ -30,13 +30,13 @@ _VALUE = re.compile(r"[^\s,\ufeff]")
 
 
 @dataclass(frozen=True)
-class Row:
+class Record:
     line: int  # where it starts, from 1
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it could not be read: a sentence that names the file and the line
 
 
-def read_rows(path: Path | str, encoding: str | None = None, expected: Collection[str] = ()) -> list[Row]:
+def read_rows(path: Path | str, encoding: str | None = None, expected: Collection[str] = ()) -> list[Record]:
     """The rows that are not blank. One that cannot be read has a `problem`, and does not spoil the others.
 
     A table needs a header. `expected` holds names that it may have, which tell it from a title above it.
@@ -70,7 +70,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
-def _json_rows(text: str, name: str) -> Iterator[Row]:
+def _json_rows(text: str, name: str) -> Iterator[Record]:
     """Objects in one array, or one after another."""
     if array := re.match(r"(\s*)\[(?=\s*[{\]])", text):
         if not text.rstrip().endswith("]"):
@@ -87,7 +87,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
         yield from _json_values(record[0], line, name)
 
 
-def _json_values(text: str, line: int, name: str) -> Iterator[Row]:
+def _json_values(text: str, line: int, name: str) -> Iterator[Record]:
     """Up to the first that is broken."""
     position = counted = 0
     while start := _VALUE.search(text, position):
@@ -95,15 +95,15 @@ def _json_values(text: str, line: int, name: str) -> Iterator[Row]:
         try:
             value, position = _DECODER.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
-            yield Row(line, problem=f"Line {line} of {name} is not valid JSON ({getattr(error, 'msg', error)}).")
+            yield Record(line, problem=f"Line {line} of {name} is not valid JSON ({getattr(error, 'msg', error)}).")
             return
         if isinstance(value, dict):
-            yield Row(line, value)
+            yield Record(line, value)
         else:
-            yield Row(line, problem=f'Line {line} of {name} must be a JSON object, such as {{"text": "..."}}.')
+            yield Record(line, problem=f'Line {line} of {name} must be a JSON object, such as {{"text": "..."}}.')
 
 
-def _table_rows(text: str, name: str, expected: Collection[str]) -> Iterator[Row]:
+def _table_rows(text: str, name: str, expected: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     lines = text.split("\n")
     start, separator = _find_header(lines, expected)
@@ -114,12 +114,12 @@ def _table_rows(text: str, name: str, expected: Collection[str]) -> Iterator[Row
         raise InvalidInput(f"Line {header_line} of {name} names the column {repeated[0]!r} twice. Rename one.")
     for line, cells in rows:
         if cells is None:
-            yield Row(line, problem=f"Line {line} of {name} opens a quote that is not closed.")
+            yield Record(line, problem=f"Line {line} of {name} opens a quote that is not closed.")
         elif any(cell.strip() for cell in cells[len(columns) :]):
             problem = f"Line {line} of {name} has {len(cells)} cells, and the header has {len(columns)}."
-            yield Row(line, problem=f"{problem} Put quotes around text that contains {separator!r}.")
+            yield Record(line, problem=f"{problem} Put quotes around text that contains {separator!r}.")
         elif cells != header:  # joined files repeat it
-            yield Row(line, {column: cell for column, cell in zip_longest(columns, cells, fillvalue="") if column})
+            yield Record(line, {column: cell for column, cell in zip_longest(columns, cells, fillvalue="") if column})
 
 
 def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]:

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from kvfold.documents.conversion import Memory, read_document
+from kvfold.documents.conversion import Memo, read_document
 from kvfold.documents.files import MAX_BYTES, STANDARD_INPUT, NoText, check_size, display_name, read_bytes
 from kvfold.errors import InvalidInput
 
@@ -46,7 +46,7 @@ def read_sources(
     paths: Sequence[Path | str],
     encoding: str | None = None,
     report: Callable[[str], object] = len,
-    memory: Memory | None = None,
+    memory: Memo | None = None,
 ) -> list[Source]:
     """In the order given. `report` is told what is skipped in a folder.
 
@@ -74,7 +74,7 @@ def join_sources(sources: Sequence[Source]) -> str:
 class _Reading:
     """Counts what it reads, so that too much is refused before it is all in memory."""
 
-    def __init__(self, encoding: str | None, report: Callable[[str], object], memory: Memory | None) -> None:
+    def __init__(self, encoding: str | None, report: Callable[[str], object], memory: Memo | None) -> None:
         self._encoding, self._report, self._memory = encoding, report, memory
         self._characters = 0
 
@@ -125,7 +125,7 @@ def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
             raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _in_earlier_order(sources: list[Source], folder: Path, memory: Memory) -> list[Source]:
+def _in_earlier_order(sources: list[Source], folder: Path, memory: Memo) -> list[Source]:
     key = "order", os.path.realpath(folder)
     by_digest = {hashlib.sha256(ascii(source).encode()).hexdigest()[:16]: source for source in sources}
     earlier = memory.get(*key) or []

@@ -20,6 +20,7 @@ _MOST_CHARACTERS_PER_TOKEN, _CHARACTERS_ALWAYS_ALLOWED = 32, 1 << 22
 _REASONING_TAGS = re.compile(r"(</?think>)")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBE = "31415926"
+_NEEDS_PARTS: dict[str, bool] = {}  # by template
 _TEMPLATE_ARGUMENTS = ("documents", "continue_final_message", "kwargs")
 
 
@@ -122,8 +123,12 @@ def takes_system_message(tokenizer: Any) -> bool:
 
 def _needs_parts(tokenizer: Any) -> bool:
     """Some multimodal templates take a message's content only as a list of parts, and drop a string in silence."""
-    message = {"role": "user", "content": _PROBE}
-    return not _shows_probe(tokenizer, [message]) and _shows_probe(tokenizer, [_in_parts(message)])
+    if (template := str(tokenizer.chat_template)) not in _NEEDS_PARTS:
+        message = {"role": "user", "content": _PROBE}
+        _NEEDS_PARTS[template] = not _shows_probe(tokenizer, [message]) and _shows_probe(
+            tokenizer, [_in_parts(message)]
+        )
+    return _NEEDS_PARTS[template]
 
 
 def _shows_probe(tokenizer: Any, chat: Sequence[Mapping[str, Any]]) -> bool:

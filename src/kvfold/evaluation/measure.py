@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from kvfold.documents.prompts import shared_length
+from kvfold.cache.sharing import shared_tokens
 from kvfold.documents.samples import right_padded
 from kvfold.errors import InvalidInput
 from kvfold.evaluation.reading import left_padded, read_family, replays
 from kvfold.evaluation.tasks import Case, share_found
 from kvfold.evaluation.trials import Trial
 from kvfold.hf.cache import Cache
+from kvfold.hf.model import end_tokens
 from kvfold.hf.prefill import prefill
 from kvfold.setting import Setting
 
@@ -124,8 +125,7 @@ class Bench:
         """Greedy replies to the cases whose prompts the cache holds, up to and with the end of the turn."""
         ids, new = (x.to(self.model.device) for x in left_padded([case.question for case in cases]))
         mask = torch.cat([left_padded([case.prompt for case in cases])[1].to(new), new], 1)
-        ends = self.model.generation_config.eos_token_id
-        ends = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        ends = end_tokens(self.model) | {self.tokenizer.eos_token_id}
         replies: list[list[int]] = [[] for _ in cases]
         going = list(range(len(cases)))
         while going:
@@ -178,7 +178,7 @@ class Bench:
     def _task_scores(self, replies: list[list[int]], expected: list[list[int]]) -> dict[str, TaskScore]:
         scores: dict[str, list[tuple[float, float]]] = {case.task: [] for case in self.cases}
         for case, reply, other in zip(self.cases, replies, expected, strict=True):
-            score = share_found(case, self.tokenizer.decode(reply)), shared_length(reply, other) / len(other)
+            score = share_found(case, self.tokenizer.decode(reply)), shared_tokens(reply, other) / len(other)
             for name in (case.task, ALL_TASKS):
                 scores.setdefault(name, []).append(score)
         return {name: TaskScore(*map(Estimate.of, zip(*pairs, strict=True))) for name, pairs in scores.items()}

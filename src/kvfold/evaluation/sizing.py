@@ -37,7 +37,9 @@ class Sizer:
         settings, geometries = self._bench.new_cache(setting)._settings, attachment_of(self._bench.model).geometries
         policy, held = settings.evict, tokens
         if policy and policy.budget:
-            held = min(tokens, policy.budget * (BUDGETS_HELD if policy.refits else 1) + _CHUNK_TOKENS - policy.reserved_tokens)
+            held = min(
+                tokens, policy.budget * (BUDGETS_HELD if policy.refits else 1) + _CHUNK_TOKENS - policy.reserved_tokens
+            )
         plain = self._finished(Setting(",".join(settings.format), latent=setting.latent), held)
         snapshots = _snapshot_bytes(self._bench, setting, tokens)
         plain += snapshots - _snapshot_bytes(self._bench, setting, held)

@@ -4,7 +4,8 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvfold.documents.prompts import Prompts, shared_length
+from kvfold.cache.sharing import shared_tokens
+from kvfold.documents.prompts import Prompts
 from kvfold.documents.samples import CHARACTERS_PER_TOKEN
 from kvfold.documents.tokens import encode_text
 from kvfold.errors import InvalidInput
@@ -70,8 +71,8 @@ def make_trials(
 def chat_frame(tokenizer: Any, instruction: str, question: str) -> tuple[list[int], list[int]]:
     """What comes before the passage and what comes after it, in the model's chat format."""
     one, other = (Prompts(tokenizer, f"{instruction}\n\n{x}", None).conversation([question]) for x in ("a", "I"))
-    before = min(shared_length(one, other), len(one) - 1)
-    after = shared_length(one[:before:-1], other[:before:-1])
+    before = min(shared_tokens(one, other), len(one) - 1)
+    after = shared_tokens(one[:before:-1], other[:before:-1])
     return one[:before], one[len(one) - after :]
 
 
@@ -79,7 +80,7 @@ def _replies(tokenizer: Any, keys: Sequence[int]) -> tuple[list[int], list[list[
     """The start that all replies share, and the rest of each. Some tokenizers join its last space to the digits."""
     start = _REPLY if tokenizer.chat_template else f" {_REPLY}"
     cue, replies = encode_text(tokenizer, start), [encode_text(tokenizer, f"{start}{key}") for key in keys]
-    shared = min(min(shared_length(cue, reply), len(reply) - 1) for reply in replies)
+    shared = min(min(shared_tokens(cue, reply), len(reply) - 1) for reply in replies)
     return cue[:shared], [reply[shared:] for reply in replies]
 
 

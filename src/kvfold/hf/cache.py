@@ -88,7 +88,7 @@ class Cache(PassCache):
     def _bind(self, model: nn.Module, settings: Settings) -> None:
         refuse_prefix_tuning(model)
         modules = pretrained_modules(model)
-        self._settings, self._backend = settings, settings.pools.backend(input_device(modules[0])).name
+        self._settings, self._backend = settings, settings.pools.backend(input_device(modules[0]))
         self._models, self._outer_model = weakref.WeakSet(modules), weakref.ref(modules[0])
         super().__init__(settings.model)
 
@@ -99,7 +99,7 @@ class Cache(PassCache):
         return _bytes_of(self._rows)
 
     def stats(self) -> CacheStats:
-        return describe(self._settings, self._rows, self.nbytes, self._backend, self._ran)
+        return describe(self._settings, self._rows, self.nbytes, self._backend.name, self._ran)
 
     def held_positions(self, layer: int, row: int = 0) -> list[Tensor]:
         """For each KV head of a layer, the places among the row's real tokens of those that it holds."""

@@ -108,7 +108,7 @@ def _run(
     def use(step: Step) -> Any:
         call = (lambda: stock(*args, **kwargs)) if args else (lambda: stock(**inputs))
         own, output = ForwardPass(cache, step, count, tokens, columns, real), None
-        if (tracer or cache._backend == "triton") and can_trace(own, inputs, padding is not None):
+        if (tracer or cache._backend.runs_ahead) and can_trace(own, inputs, padding is not None):
             output = run_decoding(model, own, stock, inputs, tracer)
         output = run_pass(model, own, call) if output is None else output
         new[0].sequences.extend(step.commit())
@@ -201,7 +201,7 @@ def _feeds(
     given: Any = inputs.get("input_ids")
     unread = None
     is_decoding = given is not None and given.shape[1] == 1 and real is None and media is None
-    if is_decoding and (cache._backend == "triton" or not given.is_cpu) and column and cache._chunks is None:
+    if is_decoding and (cache._backend.runs_ahead or not given.is_cpu) and column and cache._chunks is None:
         ids, unread = np.full((peers, 1), UNKNOWN, np.int32), given.clone().unbind()
     else:
         ids = token_ids(inputs)

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from kvfold.backends.base import Job, Softmax, tokens_of
+from kvfold.backends.base import AttentionJob, Softmax, tokens_of
 from kvfold.errors import InvalidInput
 from kvfold.formats.codecs import saturated
 from kvfold.hf.overrides import own_forward
@@ -127,6 +127,8 @@ def _attend_expanded(
                 torch.cat([saturated(old_latents, latent.dtype)[None], tokens_of(latent, *place)], 2),
                 torch.cat([saturated(old_keys, rotary_key.dtype)[None], tokens_of(rotary_key, *place)], 2),
             )
-            job = Job(tokens_of(query, *place), tokens_of(output.transpose(1, 2), *place), [], None, keys, values)
+            job = AttentionJob(
+                tokens_of(query, *place), tokens_of(output.transpose(1, 2), *place), [], None, keys, values
+            )
             past.spec.body.backend.attend([job], softmax)
     return output

@@ -163,3 +163,9 @@ def _rope_base(config: Any) -> int | None:
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+
+
+def end_tokens(model: Any) -> frozenset[int]:
+    """Those at which generate() stops."""
+    ends = model.generation_config.eos_token_id
+    return frozenset(() if ends is None else [ends] if isinstance(ends, int) else ends)

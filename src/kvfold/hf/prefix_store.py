@@ -116,7 +116,7 @@ class PrefixStore:
             return read_prompt(model, ids, cache, media, progress=progress)
 
         # Shared pages would count against the limits of both caches.
-        is_shared, key = cache._settings.pools.budget.limit is None, (keys[0], cache._backend, outer.device)
+        is_shared, key = cache._settings.pools.budget.limit is None, (keys[0], cache._backend.name, outer.device)
         found = self._find_live(key, tokens, shortest_usable(cache._settings, length)) if is_shared else None
         if found:
             cache._settings = found.settings

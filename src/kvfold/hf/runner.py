@@ -12,7 +12,7 @@ from kvfold.errors import UnsupportedModel
 from kvfold.hf.attach import attach
 from kvfold.hf.cache import Cache
 from kvfold.hf.media import MediaPrompt
-from kvfold.hf.model import invocations, outer_model, text_config
+from kvfold.hf.model import end_tokens, invocations, outer_model, text_config
 from kvfold.hf.steps import attachment_of, probe, replayed, run_feeds
 from kvfold.runtime.compression import apply_changes, plan_changes
 from kvfold.runtime.feed import Feed
@@ -28,8 +28,7 @@ class Runner:
             raise UnsupportedModel(f"{type(self.model).__name__} has no language head. Load a causal language model.")
         self.settings = Cache.from_setting(model, setting, tokenizer)._settings
         self.generation_config = self.model.generation_config
-        ends: Any = self.generation_config.eos_token_id
-        self.end_tokens = frozenset(() if ends is None else [ends] if isinstance(ends, int) else ends)
+        self.end_tokens = end_tokens(self.model)
         self.vocabulary: int = text_config(model).vocab_size
         # Past its base, dynamic RoPE depends on the other rows of a step.
         self.context = self.settings.model.rope_base or self.settings.model.context

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvfold.backends.base import Job
+from kvfold.backends.base import AttentionJob
 from kvfold.cache.history import History
 from kvfold.cache.ragged import Mask, Ragged, first
 from kvfold.cache.sequence import Observation, Pending, Sequence
@@ -61,7 +61,7 @@ def remember_attention(history: History, policy: Policy, seen: Mapping[int, Obse
     queries = torch.stack([seen[layer].queries[:, count - taken : count] for layer in history.layers])
     present = first(history.held)
     weights = queries.new_zeros(len(queries), softmax.heads, 1, present.shape[1], dtype=torch.float32)
-    history.spec.body.backend.weigh(Job(queries, weights, history.spans()), softmax, policy.pools_by_maximum)
+    history.spec.body.backend.weigh(AttentionJob(queries, weights, history.spans()), softmax, policy.pools_by_maximum)
     before = torch.from_numpy(history.dense_attention())
     joined = policy.remember(before, weights.view(present.shape).cpu(), torch.full((len(present), 1), taken))
     return history.with_records(attention=Ragged.of(joined.float().numpy(), present))

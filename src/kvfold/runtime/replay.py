@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Job, Span
+from kvfold.backends.base import AttentionJob, Span
 from kvfold.cache.history import History
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.sequence import Observation, Sequence, encode_ids
@@ -89,7 +89,7 @@ class _Layer:
         leading = np.minimum(starts, sinks)
         spans = self._between(leading * 0, leading) + self._between(starts, starts + count)
         weights = self.keys.new_zeros(1, len(starts), 1, sinks + count + self.keys.shape[1], dtype=torch.float32)
-        job = Job(self.seen.queries[None], weights, spans, None, self.keys[None], self.values[None])
+        job = AttentionJob(self.seen.queries[None], weights, spans, None, self.keys[None], self.values[None])
         self.history.spec.body.backend.weigh(job, self.seen.softmax, True)
         return weights[0, :, 0].cpu().gather(1, torch.from_numpy(leading[:, None] + np.arange(count)))
 

@@ -31,7 +31,7 @@ def default_limit(device: torch.device) -> int:
     return total // 4
 
 
-class Memory:
+class Holdings:
     """`running` is the scheduler's list of rows, oldest first."""
 
     def __init__(

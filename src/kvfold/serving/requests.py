@@ -36,6 +36,7 @@ from typing import Any, Literal, NamedTuple
 from kvfold.errors import InvalidInput, KVFoldError, OutOfPages
 
 MAX_CHOICES = 16
+GREEDY_BELOW = 1e-5  # a temperature: dividing the logits by less could overflow
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256

@@ -10,9 +10,8 @@ from torch import Tensor
 from kvfold.errors import InvalidInput
 from kvfold.hf.processors import history_processors, warpers
 from kvfold.serving.grammar import Grammar
-from kvfold.serving.requests import Logprob, Request
+from kvfold.serving.requests import GREEDY_BELOW, Logprob, Request
 
-_GREEDY_BELOW = 1e-5  # a temperature, by which logits could overflow
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that one seed's second choice is not the next seed's first
 
 
@@ -45,7 +44,7 @@ class Sampler:
         self._min_tokens = 0 if grammar else request.min_new_tokens
         sampling = request.sampling
         self._processors = history_processors(config, sampling.repetition_penalty)
-        self._is_greedy = sampling.temperature < _GREEDY_BELOW
+        self._is_greedy = sampling.temperature < GREEDY_BELOW
         self._warpers = (
             [] if self._is_greedy else warpers(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         )

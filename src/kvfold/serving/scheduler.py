@@ -14,7 +14,7 @@ from kvfold.cache.sequence import TOKEN_BYTES, Sequence
 from kvfold.errors import KVFoldError, OutOfPages, UnsupportedModel
 from kvfold.hf.runner import Runner
 from kvfold.serving.disk import Disk
-from kvfold.serving.memory import Memory
+from kvfold.serving.memory import Holdings
 from kvfold.serving.requests import (
     Cancelled,
     EngineStats,
@@ -51,7 +51,7 @@ class Scheduler:
         self.is_closing = False
         self.counts = EngineStats(max_bytes=limit)
         self.running: list[Row] = []  # oldest first, as is the queue
-        self.memory = Memory(runner, disk, limit, self.running, self.wake)
+        self.memory = Holdings(runner, disk, limit, self.running, self.wake)
         self._runner, self._max_running, self._chunk_size = runner, max_running, chunk_size
         self._waiting: deque[Row] = deque()
         self._is_full = False  # then no row joins until one has left

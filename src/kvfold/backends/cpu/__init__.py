@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
-from kvfold.backends.base import Asking, Counts, Ids, Job, LinearKernel, Plan, Softmax, Write
+from kvfold.backends.base import Asking, AttentionJob, Counts, Ids, LinearKernel, Plan, Softmax, Write
 from kvfold.backends.cpu.decoder import NativeDecoder, try_linear
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory, Slab
@@ -43,6 +43,7 @@ class NativeMemory(Memory):
 
 class NativeBackend:
     name = "cpu"
+    runs_ahead = False
     decoder = NativeDecoder()
 
     def new_memory(self, layout: Layout) -> Memory:
@@ -56,10 +57,10 @@ class NativeBackend:
     def prepare(self, plan: Plan) -> "NativeStep":
         return NativeStep(plan)
 
-    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
+    def attend(self, jobs: Sequence[AttentionJob], softmax: Softmax) -> None:
         _native.attend([_describe(job) for job in jobs], *_options(softmax))
 
-    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+    def weigh(self, job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
         value_width = job.spans[0].memory.layout.values.width if job.values is None else job.values.shape[3]
         _native.weigh(_describe(job), value_width, by_maximum, *_options(softmax))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvfold.backends.base import Counts, Ids, Job, LinearKernel, Plan, PreparedStep, Softmax, Write
+from kvfold.backends.base import AttentionJob, Counts, Ids, LinearKernel, Plan, PreparedStep, Softmax, Write
 from kvfold.backends.memory import Memory
 from kvfold.backends.pytorch import delta
 from kvfold.backends.pytorch.append import append_tokens
@@ -15,6 +15,7 @@ from kvfold.formats import Layout
 
 class TorchBackend:
     name = "torch"
+    runs_ahead = False
     decoder = None
 
     def __init__(self, device: torch.device) -> None:
@@ -28,14 +29,14 @@ class TorchBackend:
         return append_tokens(memory, table, stored, write)
 
     @torch.no_grad()
-    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
+    def attend(self, jobs: Sequence[AttentionJob], softmax: Softmax) -> None:
         with torch.autocast(self.device.type, enabled=False):
             for job in jobs:
                 if job.output.numel():
                     attend_in_blocks(job, softmax)
 
     @torch.no_grad()
-    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+    def weigh(self, job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
         weigh_in_blocks(job, softmax, by_maximum)
 
     def prepare(self, plan: Plan) -> PreparedStep:

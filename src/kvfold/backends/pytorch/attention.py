@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Job, Softmax
+from kvfold.backends.base import AttentionJob, Softmax
 from kvfold.backends.pytorch.logits import blocks_of, logits_of, query_blocks
 from kvfold.formats.codecs import saturated
 from kvfold.formats.rotation import unrotate
 
 
-def attend_in_blocks(job: Job, softmax: Softmax) -> None:
+def attend_in_blocks(job: AttentionJob, softmax: Softmax) -> None:
     rows = len(job.queries)
     for queries in query_blocks(job, softmax):
         shape = (*queries.vectors.shape[:-1], 1)
@@ -30,7 +30,7 @@ def attend_in_blocks(job: Job, softmax: Softmax) -> None:
         job.output[:, :, queries.tokens] = saturated(output.view(rows, -1, *output.shape[2:]), job.output.dtype)
 
 
-def weigh_in_blocks(job: Job, softmax: Softmax, by_maximum: bool) -> None:
+def weigh_in_blocks(job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
     output = job.output.view(-1, job.output.shape[-1])
     for queries in query_blocks(job, softmax):
         shape = (*queries.vectors.shape[:-1], 1)

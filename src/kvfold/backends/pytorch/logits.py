@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Counts, Job, Softmax, Span
+from kvfold.backends.base import AttentionJob, Counts, Softmax, Span
 from kvfold.formats.codecs import decode_stored
 from kvfold.formats.packing import biases_of, unpack
 from kvfold.formats.rotation import rotate
@@ -35,7 +35,7 @@ class Block(NamedTuple):
     biases: Tensor | None = None  # [streams, tokens]
 
 
-def query_blocks(job: Job, softmax: Softmax) -> Iterator[Queries]:
+def query_blocks(job: AttentionJob, softmax: Softmax) -> Iterator[Queries]:
     rows, _, count, _ = job.queries.shape
     tokens = sum((_length(span) for span in job.spans), _fresh_counts(job, softmax))
     counts = np.repeat(np.full(rows, count) if job.query_counts is None else job.query_counts, softmax.heads)
@@ -48,7 +48,7 @@ def query_blocks(job: Job, softmax: Softmax) -> Iterator[Queries]:
         yield Queries(block, vectors, (tokens - counts)[:, None] + index, real)
 
 
-def blocks_of(job: Job, softmax: Softmax, queries: Queries) -> Iterator[Block]:
+def blocks_of(job: AttentionJob, softmax: Softmax, queries: Queries) -> Iterator[Block]:
     """The blocks that any of the queries can see."""
     newest = queries.positions[:, -1:]
     oldest = np.maximum(queries.positions[:, :1] - softmax.window + 1, 0) if softmax.window else 0
@@ -96,12 +96,12 @@ def _length(span: Span) -> Counts:
     return span.stops if span.starts is None else span.stops - span.starts
 
 
-def _fresh_counts(job: Job, softmax: Softmax) -> Counts:
+def _fresh_counts(job: AttentionJob, softmax: Softmax) -> Counts:
     tokens = 0 if job.keys is None else job.keys.shape[2]
     return np.repeat(np.full(len(job.queries), tokens) if job.counts is None else job.counts, softmax.heads)
 
 
-def _fresh_block(job: Job, first: int, positions: Counts) -> Block:
+def _fresh_block(job: AttentionJob, first: int, positions: Counts) -> Block:
     assert job.keys is not None
     assert job.values is not None
     keys, values = (x[:, :, first : first + positions.shape[1]].flatten(0, 1).float() for x in (job.keys, job.values))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kvfold.backends.base import (
     Asking,
+    AttentionJob,
     Backend,
     Ids,
-    Job,
     Plan,
     RowPlan,
     Slots,
@@ -45,7 +45,7 @@ class LayerwiseStep:
                 both = asking.queries, asking.output.transpose(1, 2)
                 queries, output = (tokens_of(x, first_queries[row], asked[row], len(rows)) for x in both)
                 spans = [_joined(parts, streams) for parts in zip(*(each.spans for each in rows), strict=True)]
-                jobs.append(Job(queries, output, spans, None, fresh[0], fresh[1]))
+                jobs.append(AttentionJob(queries, output, spans, None, fresh[0], fresh[1]))
             for parts in zip(*(each.slots for each in rows), strict=True) if append else ():
                 self._clipped[row] += self._append(_joined(parts, streams), fresh[0], fresh[1])
         if asking and jobs:

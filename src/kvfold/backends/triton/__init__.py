@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Counts, Ids, Job, Plan, Slots, Softmax, Write
+from kvfold.backends.base import AttentionJob, Counts, Ids, Plan, Slots, Softmax, Write
 from kvfold.backends.memory import Memory, upload
 from kvfold.backends.pytorch import TorchBackend
 from kvfold.backends.ranges import Batch, batches, require, written_range
@@ -22,6 +22,7 @@ from kvfold.formats import Layout
 
 class TritonBackend(TorchBackend):
     name = "triton"
+    runs_ahead = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -47,7 +48,7 @@ class TritonBackend(TorchBackend):
         return 0 if scales is None else plan[:rows].sum()
 
     @torch.no_grad()
-    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
+    def attend(self, jobs: Sequence[AttentionJob], softmax: Softmax) -> None:
         for batch in batches(jobs, softmax):
             job, outputs = batch.jobs[0], [job.output for job in batch.jobs]
             output = (
@@ -59,7 +60,7 @@ class TritonBackend(TorchBackend):
                 torch._foreach_copy_(outputs, output.split(len(job.output)))
 
     @torch.no_grad()
-    def weigh(self, job: Job, softmax: Softmax, by_maximum: bool) -> None:
+    def weigh(self, job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
         width = job.spans[0].memory.layout.values.width if job.values is None else job.values.shape[3]
         unwritten = job.queries.new_empty(()).expand(*job.queries.shape[:3], width)
         for batch in batches([job._replace(output=unwritten)], softmax):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvfold.backends.base import Counts, Ids, Job, Softmax, Write
+from kvfold.backends.base import AttentionJob, Counts, Ids, Softmax, Write
 from kvfold.backends.memory import Memory
 from kvfold.backends.pytorch import TorchBackend
 from kvfold.backends.ranges import batches
@@ -29,7 +29,7 @@ class WebGPUBackend(TorchBackend):
         return append_tokens(memory, table, stored, write)
 
     @torch.no_grad()
-    def attend(self, jobs: Sequence[Job], softmax: Softmax) -> None:
+    def attend(self, jobs: Sequence[AttentionJob], softmax: Softmax) -> None:
         for batch in batches(jobs, softmax):
             attend_batch(batch, softmax)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.backends.base import Counts, Job, Softmax, Span, Write
+from kvfold.backends.base import AttentionJob, Counts, Softmax, Span, Write
 from kvfold.backends.ranges import Batch, fresh_layout, require, window_of
 from kvfold.backends.webgpu.append import append_tokens
 from kvfold.backends.webgpu.device import open_device
@@ -108,7 +108,7 @@ def _joined(spans: list[Span]) -> Span:
     return spans[0]._replace(table=np.concatenate(table), channels=np.concatenate(kept) if kept else None)
 
 
-def _fresh_span(job: Job, counts: Counts) -> Span:
+def _fresh_span(job: AttentionJob, counts: Counts) -> Span:
     """The fresh tokens, in exact pages that last for the call."""
     assert job.keys is not None
     assert job.values is not None

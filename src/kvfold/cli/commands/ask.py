@@ -17,6 +17,7 @@ from kvfold.cli.chat import Keyboard
 from kvfold.cli.output import note, show
 from kvfold.documents.files import STANDARD_INPUT
 from kvfold.errors import InvalidInput, KVFoldError
+from kvfold.serving.requests import GREEDY_BELOW
 from kvfold.storage.prefixes.choice import store_unless_declined
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from kvfold.cli.local import LocalModel
 
 _TOKENS_WITH_THINKING = 4096
-_COLDEST = 1e-5  # dividing the logits by less could overflow
 
 
 def register(app: typer.Typer) -> None:
@@ -153,7 +153,7 @@ def _sampling(context: typer.Context) -> dict[str, float]:
         if not abs(value) < math.inf or (name in ("top_p", "repetition_penalty") and value <= 0):
             context.fail(f"--{name.replace('_', '-')} must be a finite number above 0, not {value}.")
     temperature = given.get("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
-    return given | {"temperature": temperature if temperature >= _COLDEST else 0.0}
+    return given | {"temperature": temperature if temperature >= GREEDY_BELOW else 0.0}
 
 
 def _chat(dialogue: Dialogue, keyboard: Keyboard, manner: Manner, as_json: bool) -> None:

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from kvfold.documents.conversion import Memory
-from kvfold.documents.prompts import shared_length
+from kvfold.cache.sharing import shared_tokens
+from kvfold.documents.conversion import Memo
 from kvfold.documents.tokens import encode_chat
 from kvfold.errors import InvalidInput
 from kvfold.hf.image_chat import encode_image_chat
@@ -58,7 +58,7 @@ class ChatFormat:
         config: Any,
         context: int | None,
         thinking: bool = False,
-        memory: Memory | None = None,
+        memory: Memo | None = None,
         processor: Any = None,
     ) -> None:
         self._processor = processor  # for images
@@ -115,10 +115,10 @@ class ChatFormat:
             if messages[-1]["role"] == "user" and len(document) > CHARACTERS_THAT_NAME_A_CHAT > len(question):
                 ending = encode([{"role": "user", "content": f"a\n\n{question}"}])  # other questions may take its place
             else:
-                ending = asked[shared_length(asked, encode([*opening, _QUESTION], add_generation_prompt=False)) :]
+                ending = asked[shared_tokens(asked, encode([*opening, _QUESTION], add_generation_prompt=False)) :]
         except InvalidInput:
             return []
-        ends = {shared_length(ids, asked), len(ids) - shared_length(ids[::-1], ending[::-1])}
+        ends = {shared_tokens(ids, asked), len(ids) - shared_tokens(ids[::-1], ending[::-1])}
         return sorted(end for end in ends if _SHORTEST_BOUNDARY <= end < len(ids))
 
     def _date(self, chat: Chat) -> datetime | None:
@@ -145,7 +145,7 @@ class ChatFormat:
         asked = self._sample([_QUESTION], tools)
         reply = {"role": "assistant", "content": "", "tool_calls": [call]}
         answered = self._sample([_QUESTION, reply], tools, add_generation_prompt=False)
-        shared = shared_length(asked, answered)
+        shared = shared_tokens(asked, answered)
         if "probed_tool" not in self._tokenizer.decode(asked):
             return False
         parser = self._form.parser(answered[:shared], tools)

@@ -13,7 +13,7 @@ from kvfold.storage.container import validating
 from kvfold.storage.files import PARTIAL
 from kvfold.storage.prefixes.locations import Item, Location
 from kvfold.storage.prefixes.memos import MEMO_NAME
-from kvfold.storage.prefixes.tree import NAME, cause_of, read_entry, read_manifest
+from kvfold.storage.prefixes.tree import NAME, read_entry, read_manifest, without_advice
 
 _ABANDONED_SECONDS = 3600
 
@@ -64,7 +64,7 @@ def damaged_files(location: Location, files: list[Item]) -> Iterator[tuple[str, 
         except FileNotFoundError:
             continue  # another process has pruned it
         except CacheFileError as error:
-            yield item.name, cause_of(error)
+            yield item.name, without_advice(error)
 
 
 def prune(location: Location, max_bytes: int) -> list[Item]:

@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from kvfold.cache.sharing import Tokens as Tokens
-from kvfold.cache.sharing import shared_tokens as shared_tokens
+from kvfold.cache.sharing import shared_tokens
 from kvfold.errors import CacheFileError
 from kvfold.storage.container import Contents, header_end, parse, peek, require, serialise, validating
 from kvfold.storage.prefixes.locations import Location
@@ -58,7 +58,7 @@ def read_manifest(location: Location, name: str) -> Any:
     return peek(name, data if end <= len(data) else location.read(name, end))
 
 
-def cause_of(error: CacheFileError) -> str:
+def without_advice(error: CacheFileError) -> str:
     """Without its last sentence, which is advice for a file that the user saved."""
     return str(error).rpartition(". ")[0] + "."
 
@@ -187,7 +187,8 @@ class Branch:
             with suppress(OSError):
                 self._location.remove([name])
             warnings.warn(
-                f"A damaged entry of the store {self._location} is computed again. {cause_of(error)}", stacklevel=1
+                f"A damaged entry of the store {self._location} is computed again. {without_advice(error)}",
+                stacklevel=1,
             )
             raise Lost from error
 
