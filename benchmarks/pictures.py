@@ -43,7 +43,8 @@ def speed() -> None:
 def size() -> None:
     formats, policies = read_table("formats.md", "Format | Times"), read_table("eviction.md", "Setting | Times")
     ours = {"int8": formats["int8"][:2], "int4": formats["int4"][:2], "int4,int2": formats['("int4", "int2")'][:2]}
-    ours |= {name: [policies[name][0], policies[name][-2]] for name in ("int4+matching:0.83", "int4+matching:0.905")}
+    for name in ("int8,int4+matching:0.88", "int4+matching:0.905"):
+        ours[name] = [policies[name][0], policies[name][-2]]
     values = {f"llama.cpp {name}": 16 / bits for name, bits in LLAMA_CPP_BITS.items()}
     labels = [f"{x:.1f}" for x in values.values()] + [f"{float(x):.1f}  (KL {kl})" for x, kl in ours.values()]
     values |= {f"kvfold {name}": float(smaller) for name, (smaller, _) in ours.items()}
