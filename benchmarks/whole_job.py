@@ -79,11 +79,17 @@ def reading_seconds(widths: dict[int, dict[str, Any]], prompt: list[int], is_qui
     seconds, first = {}, next(iter(widths.values()))
     for engines in widths.values():
         for (name, engine), alike in zip(engines.items(), first.values(), strict=True):
-            if is_copied := is_quick and isinstance(engine, LlamaCpp) and engine is not alike:
+            if is_quick and isinstance(engine, LlamaCpp) and engine is not alike:
                 engine.take_cache(alike)  # a step's time does not depend on the values in it
-            seconds[name] = math.nan if is_copied else engine.generate(prompt, 1)[0]
-            print(f"{name} has read the prompt: {seconds[name]:.1f} s", file=sys.stderr, flush=True)
+                seconds[name] = math.nan
+            else:
+                seconds[name] = engine.generate(prompt, 1)[0]
+                print(f"{name} has read the prompt in {seconds[name]:.1f} s.", file=sys.stderr, flush=True)
     return seconds
+
+
+def cell(figure: float, digits: int) -> str:
+    return "not timed" if math.isnan(figure) else f"{figure:.{digits}f}"
 
 
 def main() -> None:
@@ -95,13 +101,13 @@ def main() -> None:
     at_short = step_ms(engines, short, options.rounds)
     reading = reading_seconds(widths, long, options.quick)
     columns = reading, at_short, step_ms(engines, long, options.rounds)
-    table(["Engine and weights", *COLUMNS], [[name, *(f"{x[name]:.1f}" for x in columns)] for name in engines])
+    table(["Engine and weights", *COLUMNS], [[name, *(cell(x[name], 1) for x in columns)] for name in engines])
 
     def best(column: dict[str, float], names: Any, maker: str) -> float:
         return min((column[name] for name in names if name.startswith(maker)), default=math.nan)
 
     rows = [
-        [f"{bits} bits, against {peer}", *(f"{best(x, names, peer) / best(x, names, 'kvfold'):.2f}" for x in columns)]
+        [f"{bits} bits, against {peer}", *(cell(best(x, names, peer) / best(x, names, "kvfold"), 2) for x in columns)]
         for bits, names in widths.items()
         for peer in ("llama.cpp", "OpenVINO")
     ]
