@@ -17,7 +17,7 @@ extern const Build build;
 const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
                      {append, scratch_bytes, attend, merge, normalise, weigh},
                      {delta::scratch_bytes, delta::run},
-                     {linear::row_bytes, linear::prepare, linear::multiply},
+                     {linear::kLonePanels, linear::kTilePanels, linear::row_bytes, linear::prepare, linear::multiply},
                      {read_row, write_row, decoder::normalise, decoder::turn, decoder::gate}};
 
 }  // namespace kvfold::KVFOLD_BUILD

@@ -33,6 +33,7 @@ class Accumulator {
     bars_ = arena.take<float>(rows);
     totals_ = arena.take<Floats>(rows);
     code_offsets_ = arena.take<Floats>(rows);
+    values_ = Unpacked(arena.take<Words>(rows < kRowsToUnpack ? 0 : Unpacked::vectors(width_)));
   }
 
   void clear() {
@@ -98,8 +99,7 @@ class Accumulator {
       needs_more |= is_precise && narrow;
     }
     with_integer_codec(codec_, [&](auto traits) {
-      constexpr float kRange = decltype(traits)::kIsNarrow ? 127 : 32767;
-      const Four units = reduce_four(heaviest, [](Four a, Four b) { return a > b ? a : b; }) * (1 / kRange);
+      const Four units = units_of<decltype(traits)>(heaviest);
       store(gains, units), store(inverses, 1 / units);
       for (int r = 0; r < count; ++r) round_weights<decltype(traits)>(weights[r], first + r, rounded[r], gains[r], inverses[r]);
       for (int r = 0; needs_more && r < count; ++r) {
@@ -113,6 +113,39 @@ class Accumulator {
     product(codec_, count, p);
     p.coefficients = rounded[0] + kFinerPart, p.gains = finer_gains;
     if (needs_more) product(codec_, count, p);
+  }
+
+  bool is_plain() const { return is_integer(codec_) && width_ % kTileLanes == 0; }
+
+  void unpack(const Plane& values, const Page& page) {
+    values_.fill(codec_, page.bytes + values.codes, page.next + values.codes, width_, kMaxPageTokens);
+  }
+
+  // As `add`, after `score_plain`. If the page `is_rough` and matters to a row, it does nothing and returns false.
+  template <class C> __attribute__((noinline)) bool add_plain(const Scorer& scorer, int first, bool is_rough) {
+    Floats largest[kTileRows], weights[kTileRows][kPageVectors], heaviest[kTileRows];
+    KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) largest[r] = largest_logits(scorer.logits[r]);
+    const auto passes = [&](const float* limits) __attribute__((always_inline)) {
+      bool is_above = false;
+      KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) is_above |= any_above(largest[r], splat(limits[first + r]));
+      return is_above;
+    };
+    if (is_rough && passes(bars_)) return false;
+    if (passes(peaks_))
+      KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r)
+        if (any_above(largest[r], splat(peaks_[first + r]))) raise_peak(first + r, max_lanes(largest[r]));
+    KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) heaviest[r] = exponentiate<C::kIsNarrow>(scorer.logits[r], first + r, weights[r]);
+    const Four units = units_of<C>(heaviest), inverses = 1 / units;
+    alignas(64) RoundedRow rounded[kTileRows];
+    KVFOLD_UNROLL for (int r = 0; r < kTileRows; ++r) round_weights<C>(weights[r], first + r, rounded[r], units[r], inverses[r]);
+    asm volatile("" : : "r"(rounded) : "memory");  // or GCC takes the coefficients from registers, by shuffles
+    const int64_t stride = stride_;
+    float* const outputs = outputs_ + first * stride;
+    for (int lane = 0; lane < width_; lane += kTileLanes)
+      values_.multiply<C::kIsNarrow>(rounded, lane, [&](int r, int64_t c, Floats sums) __attribute__((always_inline)) {
+        store(outputs + r * stride + c, fused(sums, splat(units[r]), load(outputs + r * stride + c)));
+      });
+    return true;
   }
 
   void write_partial(float* partial) {
@@ -155,6 +188,11 @@ class Accumulator {
     for (int c = 0; c < width_; c += kLanes) store(output + c, load(output + c) * decay);
   }
 
+  // What a step of each row's rounded weights is worth.
+  template <class C> static KVFOLD_INLINE Four units_of(const Floats (&heaviest)[kTileRows]) {
+    return reduce_four(heaviest, [](auto a, auto b) { return a > b ? a : b; }) * (1.0f / (C::kIsNarrow ? 127 : 32767));
+  }
+
   template <class C> static KVFOLD_INLINE Ints coarse(Floats weights, int v, float gain) {
     return round_lanes(C::kIsNarrow ? fused(weights, splat(gain), load(kDither.of + v * kLanes)) : weights * gain);
   }
@@ -186,6 +224,7 @@ class Accumulator {
   Codec codec_ = Codec::f32;
   float *outputs_, *peaks_, *bars_;
   Floats *totals_, *code_offsets_;
+  Unpacked values_;
   Floats scales_[kPageVectors] = {}, largest_[kTileRows], poison_;
 };
 
@@ -216,7 +255,15 @@ inline void attend(const Softmax& softmax, const Task& task, void* scratch, floa
         accumulator.start_page(layout, page);
         const bool is_rough = is_narrow(layout.keys.codec) || is_narrow(layout.values.codec);
         const auto matters = [&](int row, const float* logits) { return accumulator.matters(row, logits) && is_rough; };
+        const bool is_plain = task.rows >= kRowsToUnpack && scorer.is_plain(layout, page) && accumulator.is_plain();
+        if (is_plain) scorer.unpack(layout.keys, page), accumulator.unpack(layout.values, page);
         for (int first = 0; first < task.rows; first += kTileRows) {
+          if (is_plain && scorer.sees_all(page, first)) {
+            is_narrow(layout.keys.codec) ? scorer.score_plain<true>(layout.keys, first) : scorer.score_plain<false>(layout.keys, first);
+            bool is_added = false;
+            with_integer_codec(layout.values.codec, [&](auto traits) { is_added = accumulator.add_plain<decltype(traits)>(scorer, first, is_rough); });
+            if (is_added) continue;
+          }
           const int count = lesser(kTileRows, task.rows - first);
           if (scorer.score(layout, page, first, count, matters)) accumulator.add(layout, page, scorer, first, count);
         }

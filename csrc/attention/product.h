@@ -65,7 +65,7 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
       }
       row += stride, coefficients += 4 * kSteps;
     };
-    if constexpr (C::kIsNarrow) {
+    if constexpr (C::kIsNarrow && !kHasWideQuads) {
       static_assert(4 * kSteps * 2 * 127 * C::kMask <= 32767, "four words' products have to fit in 16 bits");
       for (int k = first; k < last;) {
         Ints narrow_sums[R][V] = {};

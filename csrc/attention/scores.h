@@ -1,8 +1,8 @@
 // The logits of a task's queries against one page at a time, in base 2.
 #pragma once
 
-#include "product.h"
 #include "rotation.h"
+#include "unpacked.h"
 
 namespace kvfold::KVFOLD_BUILD {
 
@@ -80,6 +80,7 @@ class Scorer {
     limits_ = arena.take<int64_t>(rows);
     latent_queries_ = arena.take<float>(softmax.latent ? softmax.value_width * padded_rows_ : 0);
     latent_logits_ = arena.take<float>(softmax.latent ? kMaxPageTokens * padded_rows_ : 0);
+    keys_ = Unpacked(arena.take<Words>(rows < kRowsToUnpack ? 0 : Unpacked::vectors(softmax.query_width)));
   }
 
   // Puts the queries in the run's basis, and rounds them if its keys are integers.
@@ -163,6 +164,32 @@ class Scorer {
     return true;
   }
 
+  // A page is plain if it is full, and its logits are only products with integer keys.
+  bool is_plain(const Layout& layout, const Page& page) const {
+    return page.begin == 0 && page.end == kMaxPageTokens && is_integer(layout.keys.codec) && layout.keys.width % 32 == 0 &&
+           !has_biases_ && !softmax_.latent && !(softmax_.softcap > 0);
+  }
+
+  void unpack(const Plane& keys, const Page& page) {
+    keys_.fill(keys.codec, page.bytes + keys.codes, page.next + keys.codes, kMaxPageTokens, keys.width);
+  }
+
+  // Whether there is a whole tile of rows from `first`, and they see all of a full page.
+  KVFOLD_INLINE bool sees_all(const Page& page, int first) const {
+    return first + kTileRows <= rows_ && limits_[first] >= page.origin + kMaxPageTokens &&
+           (!softmax_.window || limits_[first + kTileRows - 1] - softmax_.window <= page.origin);
+  }
+
+  // As `score` before anything matters, for such rows and an unpacked page.
+  template <bool kIsNarrow> __attribute__((noinline)) void score_plain(const Plane& keys, int first) {
+    score_centre(keys, first, kTileRows);
+    const float *units = units_ + first, *zero_points = zero_points_ + 2 * first;
+    for (int lane = 0; lane < kMaxPageTokens; lane += kTileLanes)
+      keys_.multiply<kIsNarrow>(rounded_ + first, lane, [&](int r, unsigned t, Floats sums) __attribute__((always_inline)) {
+        *reinterpret_cast<Floats*>(logits[r] + t) = integer_logits(sums, t / kLanes, offsets_[r], units[r], zero_points[2 * r]);
+      });
+  }
+
  private:
   static constexpr float kFiner = 254;
 
@@ -194,12 +221,17 @@ class Scorer {
   // The rows go side by side, so that none waits for its own sums.
   KVFOLD_INLINE void score_centre(const Plane& keys, int first, int count) {
     Floats sums[kTileRows] = {};
-    for (int c = 0; c < keys.width; c += 2 * kLanes)
+    const FloatRow* queries = queries_ + first;
+    for (size_t c = 0, width = keys.width; c < width; c += 2 * kLanes)
       KVFOLD_UNROLL for (int i = 0; i < 2 * kTileRows; ++i) {
-        const int r = i % kTileRows, at = c + i / kTileRows * kLanes;
-        sums[r] = fused(load(queries_[first + lesser(r, count - 1)] + at), centre_[at / kLanes], sums[r]);
+        const size_t r = i % kTileRows, at = c + i / kTileRows * kLanes;
+        sums[r] = fused(load(queries[lesser<int>(r, count - 1)] + at), centre_[at / kLanes], sums[r]);
       }
     store(offsets_, reduce_four(sums, [](auto a, auto b) { return a + b; }));
+  }
+
+  KVFOLD_INLINE Floats integer_logits(Floats sums, int v, float offset, float unit, float zero_point) const {
+    return fused(centred_[v], splat(offset), fused(sums, splat(unit), splat(zero_point)) * scales_[v]);
   }
 
   KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r, float zero_point) {
@@ -207,10 +239,9 @@ class Scorer {
     const float* sum = sums_[r];
     const int tokens = page.end;
     if (is_integer(keys.codec)) {
-      const Floats offset = splat(offsets_[r]), unit = splat(units_[row]), zero = splat(zero_point);
+      const float offset = offsets_[r], unit = units_[row];
       KVFOLD_UNROLL
-      for (int v = 0; v < kPageVectors; ++v)
-        store(logit + v * kLanes, fused(centred_[v], offset, fused(load(sum + v * kLanes), unit, zero) * scales_[v]));
+      for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, integer_logits(load(sum + v * kLanes), v, offset, unit, zero_point));
     } else {
       KVFOLD_UNROLL
       for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, load(sum + v * kLanes) * scales_[v]);
@@ -270,6 +301,7 @@ class Scorer {
   float *units_, *zero_points_, *latent_queries_, *latent_logits_;
   RoundedRow* rounded_;
   int64_t* limits_;
+  Unpacked keys_;
   bool has_biases_ = false;
   Floats scales_[kPageVectors] = {}, centred_[kPageVectors] = {}, biases_[kPageVectors] = {}, centre_[kMaxWidth / kLanes];
   alignas(64) float sums_[kTileRows][kMaxPageTokens] = {}, offsets_[kTileRows] = {};

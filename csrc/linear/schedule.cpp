@@ -11,8 +11,9 @@ void multiply(const Build& build, const Multiplication* products, size_t count, 
   for (size_t i = 0; i < count; ++i) outputs += products[i].matrix->outputs;
   const int workers = worker_count((outputs + kPanel - 1) / kPanel, 4.0 * rows * like.inputs * outputs);
   // Many rows want a task's weights in the second-level cache. A few want all their streams, if each worker gets tasks.
-  const int64_t wanted = rows > 8 ? (96 << 10) * 8 / bits / like.inputs : std::min<int64_t>(kStreams * kPanel, outputs / workers / 2);
-  const int64_t size = std::clamp<int64_t>(wanted / kPanel * kPanel, kPanel, kMaxTaskOutputs);
+  const LinearKernel& kernel = build.linear;
+  const int64_t wanted = rows > 8 ? (96 << 10) * 8 / bits / like.inputs : std::min<int64_t>(kernel.lone_panels * kPanel, outputs / workers / 2);
+  const int64_t step = kernel.tile_panels * kPanel, size = std::clamp<int64_t>(wanted / step * step, step, kMaxTaskOutputs);
   const auto tasks_of = [&](const Multiplication& product) { return (product.matrix->outputs + size - 1) / size; };
   int64_t tasks = 0;
   for (size_t i = 0; i < count; ++i) tasks += tasks_of(products[i]);
@@ -20,7 +21,7 @@ void multiply(const Build& build, const Multiplication* products, size_t count, 
     const Multiplication* product = products;
     while (task >= tasks_of(*product)) task -= tasks_of(*product++);
     const int taken = int(std::min(size, product->matrix->outputs - task * size));
-    build.linear.multiply(*product->matrix, prepared, rows, task * size, taken, product->output);
+    kernel.multiply(*product->matrix, prepared, rows, task * size, taken, product->output);
   });
 }
 

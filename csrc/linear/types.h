@@ -10,7 +10,6 @@ constexpr int kMaxLinearInputs = 1 << 20;
 // `kvfold/formats/weights.py` defines the layout.
 constexpr int kPanel = 16, kBlock = 32;
 constexpr int kMaxTaskOutputs = 96;
-constexpr int kStreams = 3;  // the panels that a single row reads side by side
 
 // Float weights are [outputs, inputs], as PyTorch holds them.
 struct Matrix {
@@ -22,6 +21,8 @@ struct Matrix {
 };
 
 struct LinearKernel {
+  // The panels that a single row, and that several rows, take side by side. Tasks of a multiple are the fastest.
+  int lone_panels, tile_panels;
   // A row of input is prepared once, as the format wants it. It comes as floats, with zeros up to a whole block.
   size_t (*row_bytes)(Codec format, int inputs);
   void (*prepare)(Codec format, int inputs, const float* row, uint8_t* prepared);

@@ -37,6 +37,9 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 
+// Whether `dot_quads` sums in 32 bits, and so needs no finishing.
+constexpr bool kHasWideQuads = kLanes == 16;
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
@@ -222,7 +225,17 @@ template <bool kIsQuads> KVFOLD_INLINE Ints dot(Ints sum, Words codes, Words b, 
 }
 
 // `round_lanes` takes x below 2^22. `as_pairs` packs two vectors that fit int16, and `as_quads` four that fit int8.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+KVFOLD_INLINE Ints round_lanes(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+KVFOLD_INLINE __m512i packed_pair(const Ints* x) { return _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]); }
+KVFOLD_INLINE Words as_pairs(const Ints* x) {
+  return (Words)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed_pair(x));
+}
+KVFOLD_INLINE Words as_quads(const Ints* x) {
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  return (Words)_mm512_permutexvar_epi32(order, _mm512_packs_epi16(packed_pair(x), packed_pair(x + 2)));
+}
+#elif defined(__AVX2__)
 KVFOLD_INLINE Ints round_lanes(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 KVFOLD_INLINE __m256i packed_pair(const Ints* x) { return _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]); }
 KVFOLD_INLINE Words as_pairs(const Ints* x) { return (Words)_mm256_permute4x64_epi64(packed_pair(x), 0xd8); }
@@ -245,6 +258,13 @@ KVFOLD_INLINE Words as_quads(const Ints* x) {
 
 // Each of four vectors, reduced over its lanes. Together they take fewer steps than one by one.
 template <class Join> KVFOLD_INLINE Four reduce_four(const Floats (&x)[4], Join join) {
+#if defined(__AVX512F__)
+  const auto zip = [&](Floats a, Floats b) { return join((Floats)_mm512_unpacklo_ps(a, b), (Floats)_mm512_unpackhi_ps(a, b)); };
+  const Floats low = zip(x[0], x[1]), high = zip(x[2], x[3]);
+  const Floats all = join((Floats)_mm512_shuffle_ps(low, high, 0x44), (Floats)_mm512_shuffle_ps(low, high, 0xee));
+  const __m256 half = join(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1));
+  return join(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
+#else
   Four parts[4];
   KVFOLD_UNROLL for (int i = 0; i < 4; ++i) {
     const auto part = [&](int at) { return Four{x[i][at], x[i][at + 1], x[i][at + 2], x[i][at + 3]}; };
@@ -253,6 +273,7 @@ template <class Join> KVFOLD_INLINE Four reduce_four(const Floats (&x)[4], Join 
   }
   const auto pair = [&](Four a, Four b) { return join(Four{a[0], a[2], b[0], b[2]}, Four{a[1], a[3], b[1], b[3]}); };
   return pair(pair(parts[0], parts[1]), pair(parts[2], parts[3]));
+#endif
 }
 
 // Puts every sixteen bytes in the given order.
@@ -273,7 +294,11 @@ KVFOLD_INLINE Words shuffle_bytes(Words x, const uint8_t (&order)[16]) {
 
 // 2^x for x <= 0, within 3e-7, or if rough 2e-3. Below -100 it is 0, which keeps slow subnormals out of the sums.
 template <bool kIsRough = false> KVFOLD_INLINE Floats exp2_lanes(Floats x) {
+#if defined(__AVX512F__)
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
   const Floats shifted = x + (kRounder + 127), fraction = x - (shifted - (kRounder + 127));
+#endif
   Floats power;
   if constexpr (kIsRough) {
     power = fused(splat(0.23986304f), fraction, splat(0.70294355f));
@@ -283,7 +308,12 @@ template <bool kIsRough = false> KVFOLD_INLINE Floats exp2_lanes(Floats x) {
     power = fused(power, fraction, splat(2.4022238e-1f));
     power = fused(power, fraction, splat(6.9314686e-1f));
   }
-  return x < -100.0f ? Floats{} : fused(power, fraction, splat(1.0f)) * (Floats)((Words)shifted << 23);
+  power = fused(power, fraction, splat(1.0f));
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), power, x - fraction);
+#else
+  return x < -100.0f ? Floats{} : power * (Floats)((Words)shifted << 23);
+#endif
 }
 
 KVFOLD_INLINE float exp2_scalar(float x) { return exp2_lanes(splat(x))[0]; }

@@ -122,6 +122,32 @@ def test_forks_that_read_their_common_pages_together_get_their_own_results(build
         assert torch.equal(together, kv.attend(0, seq, query))
 
 
+@given(
+    format=st.tuples(*[st.sampled_from(["int8", "int4", "int2"])] * 2),
+    widths=st.tuples(st.sampled_from([32, 64, 96, 128, 576]), st.sampled_from([16, 48, 64, 128, 576])),
+    group=st.integers(3, 20),
+    queries=st.integers(1, 100),
+    window=st.none() | st.integers(60, 400),
+    sharpness=st.sampled_from([0.3, 1, 5]),
+)
+def test_many_rows_that_unpack_a_page_once(build, format, widths, group, queries, window, sharpness):
+    kv, seq = filled("cpu", format, 600, 1, *widths, window=window)
+    assert error_of(kv, seq, sharpness * torch.randn(group, queries, widths[0]), window) < tolerance(format)
+    heads = sharpness * torch.randn(16 + group, 1, widths[0])
+    assert torch.equal(kv.attend(0, seq, heads), torch.cat([kv.attend(0, seq, few) for few in heads.split(3)]))
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("spoilt", range(3), ids=["query", "key", "value"])
+def test_an_unpacked_page_does_not_hide_what_is_not_finite(build, format, spoilt):
+    queries, keys, values = inputs = torch.randn(3, 1, 600, 64)
+    inputs[spoilt, 0, 300, 5] = torch.nan
+    kv = kvfold.PagedKVCache(1, 1, 64, format, backend="cpu")
+    kv.append(0, seq := kv.allocate_sequence(), keys, values)
+    spoilt_rows = kv.attend(0, seq, queries)[0].isnan().any(1).nonzero()[:, 0].tolist()
+    assert [row for row in spoilt_rows if row >= 300] == list(range(300, 600 if spoilt else 301))
+
+
 def test_the_widest_head_cannot_overflow_an_integer_sum(backend):
     from kvfold.formats.rotation import unrotate
 

@@ -65,6 +65,14 @@ def test_the_largest_sums_do_not_overflow(build, bits):
     assert relative_error(multiply(x, weight, bits=bits), x @ rounded_by_gguf(weight, bits).T) < 1e-5
 
 
+def test_a_massive_input_costs_far_less_than_the_weights_rounding(build):
+    """With 8-bit weights, a row of input has one scale."""
+    x, weight = torch.randn(9, 4096), torch.randn(100, 4096)
+    x[:, 7] = torch.logspace(0, 6, 9)
+    exact, rounded = (x.double() @ each.double().T for each in (weight, rounded_by_gguf(weight, 8)))
+    assert ((multiply(x, weight, bits=8) - rounded).norm(dim=1) < 0.2 * (rounded - exact).norm(dim=1)).all()
+
+
 @given(st.sampled_from(DTYPES), st.integers(1, 100), st.integers(1, 40))
 def test_an_embedding_is_read_by_rows(build, dtype, width, count):
     weight, rows, output = (
