@@ -109,7 +109,8 @@ class Accumulator {
     });
     const Plane& values = layout.values;
     Product p{page.bytes + values.codes, values.padded_width, width_, scorer.begin[0], scorer.end[count - 1],
-              integer ? static_cast<void*>(rounded) : weights, outputs_ + first * stride_, stride_, gains, page.to_fetch(values, first, count)};
+              integer ? static_cast<void*>(rounded) : weights, outputs_ + first * stride_, stride_, gains,
+              page.to_fetch(first, count), values.codes / kPagesAhead};
     product(codec_, count, p);
     p.coefficients = rounded[0] + kFinerPart, p.gains = finer_gains;
     if (needs_more) product(codec_, count, p);

@@ -17,6 +17,10 @@ typedef uint8_t RoundedRow[2 * kMaxWidth];
 // For narrow codecs, a second 8 bits of each coefficient lie from here on.
 constexpr int kFinerPart = kMaxWidth;
 
+// A core reads several streams faster than one, so a part of each of the next pages is fetched side by side. With
+// narrower vectors, the arithmetic is the limit.
+constexpr int kPagesAhead = kLanes == 16 ? 4 : 1;
+
 struct Product {
   const uint8_t* codes;
   int row_lanes;   // lanes in a stored row
@@ -27,19 +31,24 @@ struct Product {
   float* output;
   int output_stride;
   const float* gains;  // output += gain * sum; or, if null, output = sum
-  const uint8_t* prefetch;  // the plane to fetch meanwhile, as large as this one; a whole tile of rows may pass null
+  // The parts to fetch meanwhile, as many bytes in all as the plane has; a whole tile of rows may pass null.
+  const uint8_t* const* parts;
+  int fetched;  // of each part, before this product
 };
 
-template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(const Product& p, int lane, const uint8_t*& prefetch) {
+template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(const Product& p, int lane, int64_t& fetched) {
   constexpr int kVectorBytes = kLanes * C::kBytes;
   const int stride = p.row_lanes * C::kBytes;
   const uint8_t* coefficients = static_cast<const uint8_t*>(p.coefficients);
   constexpr int coefficient_stride = C::kInteger ? sizeof(RoundedRow) : sizeof(FloatRow);
+  const uint8_t* parts[kPagesAhead];
+  KVFOLD_UNROLL for (int i = 0; i < kPagesAhead; ++i) parts[i] = kFetches ? p.parts[i] : nullptr;
   auto fetch_ahead = [&] {
     if constexpr (!kFetches) return;
-    KVFOLD_UNROLL
-    for (int line = 0; line < V * kVectorBytes; line += 64) __builtin_prefetch(prefetch + line, 0, 3);
-    prefetch += V * kVectorBytes;
+    constexpr int kBytes = V * kVectorBytes / kPagesAhead;
+    KVFOLD_UNROLL for (int line = 0; line < kBytes; line += 64)
+      KVFOLD_UNROLL for (int i = 0; i < kPagesAhead; ++i) __builtin_prefetch(parts[i] + fetched + line, 0, 3);
+    fetched += kBytes;
   };
 
   Floats sums[R][V];
@@ -123,11 +132,11 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
 
 // A last, partial vector reads on into the next row; nobody uses those lanes of the output.
 template <class C, int R, bool kFetches = true> __attribute__((noinline)) void product_rows(const Product& p) {
-  const uint8_t* prefetch = p.prefetch;
+  int64_t fetched = p.fetched;
   int lane = 0;
   for (; lane + (kTileVectors - 1) * kLanes < p.lanes; lane += kTileVectors * kLanes)
-    product_tile<C, R, kTileVectors, kFetches>(p, lane, prefetch);
-  for (; lane < p.lanes; lane += kLanes) product_tile<C, R, 1, kFetches>(p, lane, prefetch);
+    product_tile<C, R, kTileVectors, kFetches>(p, lane, fetched);
+  for (; lane < p.lanes; lane += kLanes) product_tile<C, R, 1, kFetches>(p, lane, fetched);
 }
 
 KVFOLD_INLINE void product(Codec codec, int rows, const Product& p) {
@@ -137,7 +146,7 @@ KVFOLD_INLINE void product(Codec codec, int rows, const Product& p) {
       case 1: return product_rows<C, 1>(p);
       case 2: return product_rows<C, 2>(p);
       case 3: return product_rows<C, 3>(p);
-      default: return p.prefetch ? product_rows<C, 4>(p) : product_rows<C, 4, false>(p);
+      default: return p.parts ? product_rows<C, 4>(p) : product_rows<C, 4, false>(p);
     }
   });
 }

@@ -24,11 +24,10 @@ struct Page {
   const uint8_t* next;
   int begin, end;
   int64_t origin;
+  const uint8_t* parts[kPagesAhead];  // the last part of the next page's codes, the one before of the page after, and so on
 
-  // The first rows fetch the next page.
-  const uint8_t* to_fetch(const Plane& plane, int first_row, int rows) const {
-    return first_row && rows == kTileRows ? nullptr : next + plane.codes;
-  }
+  // The first rows fetch ahead.
+  const uint8_t* const* to_fetch(int first_row, int rows) const { return first_row && rows == kTileRows ? nullptr : parts; }
 };
 
 // Calls `start(run)` for each run that the task touches, then `visit(run, page)` for its pages.
@@ -42,10 +41,13 @@ template <class Start, class Visit> KVFOLD_INLINE void for_each_page(const Task&
     if (begin >= end) continue;
     start(run);
     const int tokens = run.layout->page_tokens;
-    for (int64_t index = begin / tokens, first = index * tokens; first < end; ++index, first += tokens)
-      visit(run, Page{run.pages[index], run.pages[first + tokens < run.stop ? index + 1 : index],
-                      int(greater<int64_t>(begin - first, 0)), int(lesser<int64_t>(end - first, tokens)),
-                      origin + first});
+    const int part_bytes = (run.layout->values.codes + run.layout->values.code_bytes) / kPagesAhead;
+    for (int64_t index = begin / tokens, first = index * tokens; first < end; ++index, first += tokens) {
+      const auto ahead = [&](int pages) { return run.pages[first + pages * tokens < run.stop ? index + pages : index]; };
+      Page page{run.pages[index], ahead(1), int(greater<int64_t>(begin - first, 0)), int(lesser<int64_t>(end - first, tokens)), origin + first, {}};
+      KVFOLD_UNROLL for (int n = 1; n <= kPagesAhead; ++n) page.parts[n - 1] = ahead(n) + (kPagesAhead - n) * part_bytes;
+      visit(run, page);
+    }
   }
 }
 
@@ -146,7 +148,7 @@ class Scorer {
     const void* queries = integer ? static_cast<void*>(rounded_ + first) : queries_ + first;
     if (integer) score_centre(keys, first, count);
     Product p{page.bytes + keys.codes, layout.page_tokens, page.end, 0, keys.width, queries,
-              sums_[0], kMaxPageTokens, nullptr, page.to_fetch(keys, first, count)};
+              sums_[0], kMaxPageTokens, nullptr, page.to_fetch(first, count), keys.codes / kPagesAhead};
     product(keys.codec, count, p);
     for (int r = 0; r < count; ++r) finish_row(keys, page, first + r, r, zero_points_[2 * (first + r)]);
     bool needs_more = false;
