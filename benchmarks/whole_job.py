@@ -44,6 +44,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--files", type=Path, default=Path("build/peers"), help="keeps the peers' model files")
     parser.add_argument("--bits", type=int, nargs="+", default=[16, 8, 4])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--readings", type=int, default=1, help="rounds of long prompts, each with a different text")
     parser.add_argument("--quick", action="store_true", help="llama.cpp reads the long prompt at the first width only")
 
 
@@ -94,13 +95,14 @@ def cell(figure: float, digits: int) -> str:
 
 def main() -> None:
     options = start(__doc__, arguments)
-    ids = token_ids(texts()["manual"], 2 * SHORT + LONG)
-    short, long = ids[0, :SHORT].tolist(), ids[0, -LONG:].tolist()
+    ids = token_ids(texts()["manual"], (1 + options.readings) * SHORT + LONG)
+    short, prompts = ids[0, :SHORT].tolist(), ids[0, 2 * SHORT :].unfold(0, LONG, SHORT).tolist()
     widths = {bits: engines_of(options, bits, ids[:, SHORT : 2 * SHORT]) for bits in options.bits}
     engines = {name: engine for group in widths.values() for name, engine in group.items()}
     at_short = step_ms(engines, short, options.rounds)
-    reading = reading_seconds(widths, long, options.quick)
-    columns = reading, at_short, step_ms(engines, long, options.rounds)
+    readings = [reading_seconds(widths, prompt, options.quick) for prompt in prompts]
+    reading = {name: statistics.median(each[name] for each in readings) for name in engines}
+    columns = reading, at_short, step_ms(engines, prompts[-1], options.rounds)
     table(["Engine and weights", *COLUMNS], [[name, *(cell(x[name], 1) for x in columns)] for name in engines])
 
     def best(column: dict[str, float], names: Any, maker: str) -> float:
