@@ -47,7 +47,7 @@ template <class C, int R, int V, bool kFetches> KVFOLD_INLINE void product_tile(
     if constexpr (!kFetches) return;
     constexpr int kBytes = V * kVectorBytes / kPagesAhead;
     KVFOLD_UNROLL for (int line = 0; line < kBytes; line += 64)
-      KVFOLD_UNROLL for (int i = 0; i < kPagesAhead; ++i) __builtin_prefetch(parts[i] + fetched + line, 0, 3);
+      KVFOLD_UNROLL for (int i = 0; i < kPagesAhead; ++i) fetch_line(parts[i] + fetched + line);
     fetched += kBytes;
   };
 

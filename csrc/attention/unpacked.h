@@ -29,7 +29,7 @@ class Unpacked {
           KVFOLD_UNROLL for (int v = 0; v < kTileVectors; ++v) {
             const int at = 4 * (word * lanes + lane + v * kLanes);
             const Words packed = load<Words>(from + at);
-            if (v * kLanes % 16 == 0) __builtin_prefetch(next + at, 0, 2);
+            if (v * kLanes % 16 == 0) fetch_line(next + at);
             KVFOLD_UNROLL for (int n = 0; n < kSteps; ++n) to[n * kTileVectors + v] = (C::kIsNarrow ? C::quad : C::pair)(packed, n);
           }
     });

@@ -5,19 +5,26 @@
 namespace kvfold {
 namespace {
 
-// Takes up to kRowsAtOnce tokens at a time through a block, in floats that are allocated once.
+// Takes a tile of tokens through a block, in floats that are allocated once.
 class Pass {
  public:
-  Pass(const DecoderBlock& block, int64_t tokens) : build(current_build()), block_(block) {
-    const int64_t most = std::min<int64_t>(tokens, kRowsAtOnce);
-    const int middle = block.inward.empty() ? 0 : block.outward.inputs;
-    narrow_ = padded(std::max(block.width, middle));
-    wide_ = padded(std::max<int64_t>(block.inward_outputs(), block.width));
-    size_t prepared = 0;
-    if (middle) prepared = std::max(row_bytes(block.inward[0]), row_bytes(block.outward));
-    floats_ = reinterpret_cast<float*>(thread_scratch(most * (4 * (narrow_ + wide_) + prepared)));
-    products_ = floats_ + most * narrow_;
-    prepared_ = reinterpret_cast<uint8_t*>(products_ + most * wide_);
+  // Calls `visit(pass, first, count)` for each tile.
+  template <class Visit> static void in_tiles(const DecoderBlock& block, int64_t tokens, Visit&& visit) {
+    // In a narrow block, passing rows between cores costs more than it does for each to read all the weights.
+    const int workers = worker_count(tokens, block.operations(tokens));
+    const int apart = block.inward_outputs() <= kNarrowOutputs && tokens >= workers * kFewestRowsAlone ? workers : 1;
+    const int64_t rounds = (tokens + apart * kMostRowsAlone - 1) / (apart * kMostRowsAlone);
+    const int64_t even = ((tokens + apart * rounds - 1) / (apart * rounds) + 7) / 8 * 8;
+    const int64_t size = apart > 1 ? even : std::min<int64_t>(tokens, kRowsAtOnce);
+    const Pass shape(block, size, apart > 1);
+    uint8_t* const memory = thread_scratch(apart * shape.bytes_);
+    parallel_for((tokens + size - 1) / size, apart, [&](int64_t tile, int worker) {
+      Pass pass = shape;
+      pass.floats_ = reinterpret_cast<float*>(memory + worker * shape.bytes_);
+      pass.products_ = pass.floats(size);
+      pass.prepared_ = reinterpret_cast<uint8_t*>(pass.products(size));
+      visit(pass, tile * size, int(std::min(size, tokens - tile * size)));
+    });
   }
 
   const Build& build;
@@ -25,7 +32,7 @@ class Pass {
   float* products(int64_t row) const { return products_ + row * wide_; }
 
   template <class Visit> void each_row(int count, Visit&& visit) const {
-    parallel_for(count, worker_count(count, 8.0 * count * wide_), [&](int64_t row, int) { visit(row); });
+    parallel_for(count, is_alone_ ? 1 : worker_count(count, 8.0 * count * wide_), [&](int64_t row, int) { visit(row); });
   }
 
   // `fill(row, x)` gives each row's input. The matrices' outputs follow each other in `products`.
@@ -40,7 +47,7 @@ class Pass {
     float* to = products_;
     for (size_t i = 0; i < size; to += matrices[i++].outputs)
       parts[i] = {&matrices[i], {reinterpret_cast<uint8_t*>(to), Codec::f32, 0, 4 * wide_, 4}};
-    kvfold::multiply(build, parts, size, prepared_, count);
+    kvfold::multiply(build, parts, size, prepared_, count, is_alone_);
   }
 
   void enter(const Rows& input, int64_t first, int count) const {
@@ -66,17 +73,24 @@ class Pass {
   }
 
  private:
+  static constexpr int kNarrowOutputs = 8192, kFewestRowsAlone = 48, kMostRowsAlone = 128;
+
+  Pass(const DecoderBlock& block, int64_t rows, bool is_alone) : build(current_build()), block_(block), is_alone_(is_alone) {
+    const int middle = block.inward.empty() ? 0 : block.outward.inputs;
+    narrow_ = padded(std::max(block.width, middle));
+    wide_ = padded(std::max<int64_t>(block.inward_outputs(), block.width));
+    const size_t prepared = middle ? std::max(row_bytes(block.inward[0]), row_bytes(block.outward)) : 0;
+    bytes_ = (rows * (4 * (narrow_ + wide_) + prepared) + 63) / 64 * 64;
+  }
+
   size_t row_bytes(const Matrix& matrix) const { return build.linear.row_bytes(matrix.format, matrix.inputs); }
 
   const DecoderBlock& block_;
-  int64_t narrow_, wide_;
-  float *floats_, *products_;
-  uint8_t* prepared_;
+  const bool is_alone_;  // whether one thread has the whole tile
+  int64_t narrow_, wide_, bytes_;
+  float *floats_ = nullptr, *products_ = nullptr;
+  uint8_t* prepared_ = nullptr;
 };
-
-template <class Visit> void in_tiles(int64_t tokens, Visit&& visit) {
-  for (int64_t first = 0; first < tokens; first += kRowsAtOnce) visit(first, int(std::min<int64_t>(kRowsAtOnce, tokens - first)));
-}
 
 }  // namespace
 
@@ -89,9 +103,8 @@ int64_t DecoderBlock::inward_outputs() const {
 double DecoderBlock::operations(int64_t tokens) const { return 4.0 * tokens * width * (inward_outputs() + 2); }
 
 void run_mlp(const DecoderBlock& block, int64_t tokens, const Rows& input, const Rows& output) {
-  const Pass pass(block, tokens);
-  const TokenKernels& kernels = pass.build.token;
-  in_tiles(tokens, [&](int64_t first, int count) {
+  Pass::in_tiles(block, tokens, [&](const Pass& pass, int64_t first, int count) {
+    const TokenKernels& kernels = pass.build.token;
     if (block.inward.empty())
       return pass.each_row(count, [&](int64_t row) {
         kernels.read(input, 0, first + row, block.width, pass.floats(row));
@@ -108,10 +121,9 @@ void run_mlp(const DecoderBlock& block, int64_t tokens, const Rows& input, const
 
 void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const Turns& turns, const float* gains,
              const Rows (&targets)[3]) {
-  const Pass pass(block, tokens);
-  const TokenKernels& kernels = pass.build.token;
   const int width = block.head_width;
-  in_tiles(tokens, [&](int64_t first, int count) {
+  Pass::in_tiles(block, tokens, [&](const Pass& pass, int64_t first, int count) {
+    const TokenKernels& kernels = pass.build.token;
     pass.enter(input, first, count);
     pass.each_row(count, [&](int64_t row) {
       alignas(64) float cos[kMaxWidth], sin[kMaxWidth], x[padded(kMaxWidth)];
@@ -142,8 +154,7 @@ void project(const DecoderBlock& block, int64_t tokens, const Rows& input, const
 }
 
 void finish(const DecoderBlock& block, int64_t tokens, const Rows& attended, const Rows& input, const Rows& output) {
-  const Pass pass(block, tokens);
-  in_tiles(tokens, [&](int64_t first, int count) {
+  Pass::in_tiles(block, tokens, [&](const Pass& pass, int64_t first, int count) {
     pass.leave(input, output, first, count, [&](int64_t row, float* x) {
       pass.build.token.read(attended, 0, first + row, block.outward.inputs, x);
     });

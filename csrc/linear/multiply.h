@@ -10,7 +10,7 @@
 namespace kvfold::KVFOLD_BUILD::linear {
 
 // How far ahead each stream is fetched, in bytes.
-constexpr int kDenseLead = 256, kBlockedLead = 576, kLoneLead = 4096;
+constexpr int kDenseLead = kLanes == 16 ? 768 : 256, kBlockedLead = kLanes == 16 ? 1536 : 576, kLoneLead = 4096;
 // A broadcast input has to serve several vectors, and with 16 lanes a panel is only one.
 constexpr int kLonePanels = kLanes == 16 ? 6 : 3, kTilePanels = kLanes == 16 ? 3 : 1;
 typedef float Sums[kMaxTaskOutputs];
@@ -20,7 +20,7 @@ class Fetcher {
   // The address is an integer, because it may pass the end of the weights.
   KVFOLD_INLINE void operator()(const uint8_t* from, int64_t ahead) const {
     const void* line = (const void*)(uintptr_t(from) + ahead);
-    bypasses_ ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 3);
+    bypasses_ ? __builtin_prefetch(line, 0, 0) : fetch_line(line);
   }
 
  private:
@@ -32,15 +32,17 @@ class Fetcher {
 #endif
 };
 
-// Float weights: the lanes are inputs.
-template <class C> struct Dense {
+// Float weights: the lanes are inputs. `kInPairs` rounds the input to bfloat16, as the model itself does, for `dot_bf16`.
+template <class C, bool kInPairs = false> struct Dense {
   static constexpr int kRows = kRegisters == 32 ? 6 : 3, kStep = 2 * kLanes, kStepBytes = kStep * C::kBytes;
   static constexpr bool kSplits = __is_same(C, BF16);
+  using Input = std::conditional_t<kInPairs, uint16_t, float>;
 
-  static size_t row_bytes(int inputs) { return sizeof(float) * round_up(inputs, kBlock); }
+  static size_t row_bytes(int inputs) { return sizeof(Input) * round_up(inputs, kBlock); }
 
   // The two vectors of a bfloat16 step are its even and its odd elements, which needs no shuffle.
   static void prepare(int inputs, const float* __restrict row, uint8_t* __restrict prepared) {
+    if (kInPairs) return write_row({prepared, Codec::bf16, 0, 0, 2}, 0, 0, round_up(inputs, kBlock), row);
     float* to = reinterpret_cast<float*>(prepared);
     if (!kSplits) memcpy(to, row, row_bytes(inputs));
     for (int at = 0; kSplits && at < inputs; at += kStep)
@@ -54,11 +56,22 @@ template <class C> struct Dense {
 
   // Of N outputs that are so many `apart`.
   template <int R, int N, bool kFetches>
-  static KVFOLD_INLINE void tile(const float* x, const uint8_t* weights, int inputs, Sums* to, int column, int apart) {
+  static KVFOLD_INLINE void tile(const Input* x, const uint8_t* weights, int inputs, Sums* to, int column, int apart) {
     const int64_t stride = int64_t(inputs) * C::kBytes * apart, padded = round_up(inputs, kBlock);
     const Fetcher fetch;
     Floats sums[R][N] = {};
     const auto step = [&](int64_t at, const uint8_t* from, int64_t stride) __attribute__((always_inline)) {
+#if defined(__AVX512F__)
+      if constexpr (kInPairs) {
+        Words given[R];
+        KVFOLD_UNROLL for (int r = 0; r < R; ++r) given[r] = load<Words>(x + r * padded + at);
+        KVFOLD_UNROLL for (int n = 0; n < N; ++n) {
+          const Words w = load<Words>(from + n * stride);
+          KVFOLD_UNROLL for (int r = 0; r < R; ++r) sums[r][n] = dot_bf16(sums[r][n], given[r], w);
+        }
+        return;
+      }
+#endif
       KVFOLD_UNROLL for (int half = 0; half < 2; ++half) {
         Floats given[R];
         KVFOLD_UNROLL for (int r = 0; r < R; ++r) given[r] = load(x + r * padded + at + half * kLanes);
@@ -90,7 +103,7 @@ template <class C> struct Dense {
 
   template <int R, bool kFetches>
   static __attribute__((noinline)) void rows(const Matrix& m, const uint8_t* prepared, int64_t first, int count, Sums* to) {
-    const float* x = reinterpret_cast<const float*>(prepared);
+    const Input* x = reinterpret_cast<const Input*>(prepared);
     const auto weights = [&](int column) { return m.weight + (first + column) * m.inputs * C::kBytes; };
     constexpr int kOutputs = R == 1 && kLanes == 16 ? 8 : 4;
     const int tiles = count / kOutputs;
@@ -210,6 +223,9 @@ template <int kBits> struct Blocked {
 };
 
 template <class Visitor> KVFOLD_INLINE auto with_format(Codec format, Visitor&& visit) {
+#if defined(__AVX512F__)
+  if (format == Codec::bf16 && has_fast_bf16()) return visit(Dense<BF16, true>{});
+#endif
   switch (format) {
     case Codec::f32: return visit(Dense<F32>{});
     case Codec::bf16: return visit(Dense<BF16>{});

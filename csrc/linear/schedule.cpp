@@ -4,12 +4,12 @@
 
 namespace kvfold {
 
-void multiply(const Build& build, const Multiplication* products, size_t count, const uint8_t* prepared, int rows) {
+void multiply(const Build& build, const Multiplication* products, size_t count, const uint8_t* prepared, int rows, bool is_alone) {
   const Matrix& like = *products[0].matrix;
   const int bits = like.format == Codec::f32 ? 32 : like.format == Codec::int8 ? 8 : like.format == Codec::int4 ? 4 : 16;
   int64_t outputs = 0;
   for (size_t i = 0; i < count; ++i) outputs += products[i].matrix->outputs;
-  const int workers = worker_count((outputs + kPanel - 1) / kPanel, 4.0 * rows * like.inputs * outputs);
+  const int workers = is_alone ? 1 : worker_count((outputs + kPanel - 1) / kPanel, 4.0 * rows * like.inputs * outputs);
   // Many rows want a task's weights in the second-level cache. A few want all their streams, if each worker gets tasks.
   const LinearKernel& kernel = build.linear;
   const int64_t wanted = rows > 8 ? (96 << 10) * 8 / bits / like.inputs : std::min<int64_t>(kernel.lone_panels * kPanel, outputs / workers / 2);

@@ -16,8 +16,8 @@ struct Multiplication {
   Rows output;
 };
 
-// Of up to kRowsAtOnce prepared rows with each matrix. They have one format and one number of inputs.
-void multiply(const Build& build, const Multiplication* products, size_t count, const uint8_t* prepared, int rows);
+// Of prepared rows with each matrix. Those have one format and one number of inputs. `is_alone` keeps to this thread.
+void multiply(const Build& build, const Multiplication* products, size_t count, const uint8_t* prepared, int rows, bool is_alone = false);
 
 void run_linear(const Matrix& matrix, const Rows& input, int64_t rows, const Rows& output);
 

@@ -224,6 +224,19 @@ template <bool kIsQuads> KVFOLD_INLINE Ints dot(Ints sum, Words codes, Words b, 
   return kIsQuads ? dot_quads(is_zero ? Ints{} : sum, codes, b) : dot_pairs(is_zero ? Ints{} : sum, codes, b);
 }
 
+// Adds, to each lane, the products of the two bfloat16 that it has in `a` and in `b`. Intel's processors have this
+// instruction too, but take no less time for it than for two multiplications in float32.
+#if defined(__AVX512F__)
+KVFOLD_INLINE bool has_fast_bf16() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+KVFOLD_INLINE Floats dot_bf16(Floats sum, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
+// Fetches a line that comes from memory. It stops at the second-level cache, where a core can wait for more at once.
+KVFOLD_INLINE void fetch_line(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // `round_lanes` takes x below 2^22. `as_pairs` packs two vectors that fit int16, and `as_quads` four that fit int8.
 #if defined(__AVX512F__)
 KVFOLD_INLINE Ints round_lanes(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }

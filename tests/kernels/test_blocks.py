@@ -19,6 +19,15 @@ def decoder():
     return load_backend("cpu", torch.device("cpu")).decoder
 
 
+def rounds_inputs():
+    """Whether this build and processor multiply in bfloat16, which drops the input's ninth bit and beyond."""
+    ones, decoder = torch.ones(2, dtype=torch.bfloat16), load_backend("cpu", torch.device("cpu")).decoder
+    difference = Matrix(torch.tensor([[1, -1]] * 4).bfloat16(), None, 0, 4, 2)
+    before = Norm(torch.tensor([2.0**-10, 0]).bfloat16(), 0.0, 1.0)
+    block = Block(2, before, (difference,), Matrix(ones.repeat(2, 1), None, 0, 2, 2))
+    return not decoder.run((decoder.bind(block),), ones[None]).any()
+
+
 def matrix(outputs, inputs, dtype=torch.float32):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     return Matrix(weight, torch.randn(outputs).to(dtype), 0, outputs, inputs)
@@ -33,6 +42,8 @@ def normalised(x, by):
 
 
 def multiplied(x, *matrices):
+    if matrices[0].weight.dtype == torch.bfloat16 and rounds_inputs():
+        x = x.bfloat16().double()
     return torch.cat([x @ m.weight.double().T + m.bias for m in matrices], -1)
 
 
@@ -71,6 +82,19 @@ def test_around_attention(build, decoder, dtype, tokens, width, pairs, unturned,
             y = torch.cat([turned.real, turned.imag, rest], -1)
         assert_rounds_to(actual, y)
     assert_rounds_to(decoder.finish(bound, parts[0], x), x + multiplied(parts[0].flatten(2).double(), block.outward))
+
+
+@given(st.sampled_from(DTYPES), st.integers(90, 420), st.integers(2, 3))
+def test_threads_that_take_whole_rows_give_the_same_result(build, decoder, dtype, tokens, count):
+    block = Block(48, norm(48, dtype), (matrix(80, 48, dtype),), matrix(48, 40, dtype), residual=1.0)
+    bound, x, threads = (decoder.bind(block),), torch.randn(tokens, 48).to(dtype), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        expected = decoder.run(bound, x)
+        torch.set_num_threads(count)
+        assert torch.equal(decoder.run(bound, x), expected)
+    finally:
+        torch.set_num_threads(threads)
 
 
 HEADS = Attention(0, 2, 1, 4, None, None)
