@@ -36,7 +36,7 @@ def speed() -> None:
             for engine, start in engines.items()
         }
         bars(axes, best, [f"{x:.1f} {unit}" for x in best.values()], title)
-    figure.suptitle("SmolLM2-135M with 8-bit weights, on 2 cores of an AMD EPYC with AVX2. Shorter is faster.", size=10)
+    figure.suptitle("SmolLM2-135M, 8-bit weights, 2 cores of an AMD EPYC with AVX-512. Shorter is faster.", size=10)
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 
