@@ -124,7 +124,7 @@ def generate(model, ids, cache=None, mask=None, new=6, **options):
 
 
 def rounding(family):
-    """In float32, a stock hybrid is itself up to 4e-4 from its float64 logits."""
+    """In float32, a stock hybrid's worst logit is typically 2e-4 from float64's, and can be 1e-3."""
     return 3e-4 if family in HYBRIDS else 1e-4
 
 
