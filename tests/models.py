@@ -87,7 +87,17 @@ FAMILIES = HYBRIDS | {
 def build(family, implementation="eager", **overrides):
     torch.manual_seed(1)
     config = hf.AutoConfig.for_model(family, **copy.deepcopy(_COMMON | FAMILIES.get(family, {}) | overrides))
-    return hf.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+    return with_lasting_state(model)
+
+
+@torch.no_grad()
+def with_lasting_state(model):
+    """A random Qwen hybrid forgets its state within a token, which would hide faults in it and magnify rounding."""
+    for name, rates in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            rates -= 5
+    return model
 
 
 @torch.no_grad()
@@ -121,11 +131,6 @@ def generate(model, ids, cache=None, mask=None, new=6, **options):
     options |= {"output_logits": True, "return_dict_in_generate": True} | ({} if cache is None else {"cache": cache})
     output = model.generate(ids, attention_mask=mask, max_new_tokens=new, **options)
     return output.sequences, torch.stack(output.logits)
-
-
-def rounding(family):
-    """In float32, a stock hybrid's worst logit is typically 2e-4 from float64's, and can be 1e-3."""
-    return 3e-4 if family in HYBRIDS else 1e-4
 
 
 def assert_same(actual, expected, tolerance=1e-4):

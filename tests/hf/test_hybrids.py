@@ -29,10 +29,7 @@ def fed(model, ids, **options):
 def test_any_split_gives_the_same_logits_and_states(family, pieces):
     (stock, model), ids = pair(family), prompt(130)
     cache = kvfold.Cache(model, "exact")
-    actual, expected = torch.cat([logits(model, part, cache) for part in ids.split(pieces, 1)], 1), logits(stock, ids)
-    # A few tokens magnify float32's rounding, in the stock model too, so the tight bound is on the mean.
-    assert (actual - expected).abs().mean() < 1e-5
-    assert_close(actual, expected, 5e-4)
+    assert_close(torch.cat([logits(model, part, cache) for part in ids.split(pieces, 1)], 1), logits(stock, ids), 2e-4)
     assert_close(states(cache), states(fed(model, ids, snapshot_bytes=0)), 2e-4)
 
 
@@ -58,7 +55,7 @@ def test_a_crop_needs_a_snapshot_and_otherwise_changes_nothing(family):
     assert cache.stats() == before[0]
     assert torch.equal(states(cache), before[1])
     cache.crop(-36)
-    assert_close(logits(model, ids[:, 64:], cache), logits(pair(family)[0], ids)[:, 64:], 5e-4)
+    assert_close(logits(model, ids[:, 64:], cache), logits(pair(family)[0], ids)[:, 64:], 2e-4)
 
 
 def test_snapshots_are_counted_and_stay_under_their_budget(family):
@@ -97,7 +94,7 @@ def test_snapshots_follow_rows_and_forks_and_a_reset(family):
     assert torch.equal(states(cache), before)
     cache.reset()
     assert cache.nbytes == 0
-    assert_close(logits(model, ids, cache), logits(pair(family)[0], ids), 5e-4)
+    assert_close(logits(model, ids, cache), logits(pair(family)[0], ids), 2e-4)
 
 
 def test_a_pass_that_raises_leaves_the_state_alone(family):

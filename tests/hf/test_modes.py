@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import FAMILIES, assert_close, assert_same, build, generate, logits, pair, prompt, rounding
+from models import FAMILIES, assert_close, assert_same, build, generate, logits, pair, prompt
 from oracle import FORMATS, relative_error
 
 import kvfold
@@ -62,9 +62,7 @@ def test_exact_matches_eager(family, mode, backend):
     plain = {
         name: value for name, value in options.items() if name in ("num_beams", "do_sample", "num_return_sequences")
     }
-    assert_same(
-        generate(model, ids, cache, mask, **options), generate(stock, ids, None, mask, **plain), rounding(family)
-    )
+    assert_same(generate(model, ids, cache, mask, **options), generate(stock, ids, None, mask, **plain))
     assert cache.get_seq_length() == 75
 
 
@@ -73,7 +71,7 @@ def test_compressed_first_prefill_is_exact_and_later_steps_are_close(family, for
     stock, model = pair(family)
     ids, cache = prompt(150), kvfold.Cache(model, format)
     expected = logits(stock, ids)
-    assert_close(logits(model, ids[:, :140], cache), expected[:, :140], 2 * rounding(family))
+    assert_close(logits(model, ids[:, :140], cache), expected[:, :140], 2e-4)
     steps = torch.cat([logits(model, token, cache) for token in ids[:, 140:].split(1, 1)], 1)
     assert 0 < relative_error(steps, expected[:, 140:]) < (0.06 if format == "int8" else 0.6)
 
