@@ -2,7 +2,9 @@
 
 import signal
 import sys
+import traceback
 from pathlib import Path
+from unittest import mock
 
 import kvfold
 
@@ -48,15 +50,24 @@ def after(call, seconds):
         fired.append(True)
         raise KeyboardInterrupt
 
-    before = signal.signal(signal.SIGALRM, interrupt)
-    try:
+    def dropped(unraisable):
+        # Python drops what a finaliser raises, and after a torch.compile() every module has one. Only ours count.
+        files = [frame.filename for frame in traceback.extract_tb(unraisable.exc_traceback)]
+        if unraisable.exc_type is KeyboardInterrupt and not any(file.startswith(PACKAGE) for file in files):
+            fired.clear()
+        else:
+            report(unraisable)
+
+    report, before = sys.unraisablehook, signal.signal(signal.SIGALRM, interrupt)
+    with mock.patch("sys.unraisablehook", dropped):
         try:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            call()
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                call()
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.signal(signal.SIGALRM, before)
+        except KeyboardInterrupt as error:
             signal.signal(signal.SIGALRM, before)
-    except KeyboardInterrupt as error:
-        signal.signal(signal.SIGALRM, before)
-        return True, error
+            return True, error
     return bool(fired), None
