@@ -29,7 +29,9 @@ def fed(model, ids, **options):
 def test_any_split_gives_the_same_logits_and_states(family, pieces):
     (stock, model), ids = pair(family), prompt(130)
     cache = kvfold.Cache(model, "exact")
-    assert_close(torch.cat([logits(model, part, cache) for part in ids.split(pieces, 1)], 1), logits(stock, ids), 2e-4)
+    actual, expected = torch.cat([logits(model, part, cache) for part in ids.split(pieces, 1)], 1), logits(stock, ids)
+    assert (actual - expected).abs().mean() < 1e-5  # a small error in every logit would pass the next bound
+    assert_close(actual, expected, 2e-4)
     assert_close(states(cache), states(fed(model, ids, snapshot_bytes=0)), 2e-4)
 
 
