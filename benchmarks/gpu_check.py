@@ -27,8 +27,8 @@ from common import StepClock, table
 
 import kvfold
 from kvfold.cache.sequence import Sequence, encode_ids
-from kvfold.hf.graphs import SWITCH
-from kvfold.hf.steps import attachment_of
+from kvfold.hf.attaching.graphs import SWITCH
+from kvfold.hf.attaching.steps import attachment_of
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
 from kvfold.storage.cache_file import Rows

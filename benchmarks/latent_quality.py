@@ -15,9 +15,9 @@ import kvfold
 from kvfold.calibration.fit import fit_projections
 from kvfold.calibration.moments import measure_moments
 from kvfold.documents.corpus import calibration_corpus, evaluation_corpus
-from kvfold.documents.samples import take_samples
 from kvfold.setting import Setting
 from kvfold.storage.projections import serialise_projections
+from kvfold.text.samples import take_samples
 
 SCORED, SAMPLE_TOKENS = 128, 512
 SETTINGS = (

@@ -18,12 +18,12 @@ from transformers import AutoTokenizer
 
 import kvfold
 from kvfold.cache.sharing import shared_tokens
-from kvfold.documents.tokens import encode_text
 from kvfold.evaluation.measure import Bench
 from kvfold.evaluation.reading import Read, read_family
 from kvfold.evaluation.tasks import TASKS, make_cases, share_found
 from kvfold.evaluation.trials import chat_frame
 from kvfold.setting import Setting
+from kvfold.text.tokens import encode_text
 
 FRONTIER = ["int8,int4+matching:0.8", "int8,int4+matching:0.88", "int8,int4+kvzip:0.88"]
 FRONTIER += [f"int4+{policy}:{ratio}" for ratio in (0.83, 0.905, 0.96) for policy in ("matching", "kvzip")]

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 import kvfold
 from kvfold.cache.sequence import Sequence, encode_ids
-from kvfold.hf.steps import with_step
+from kvfold.hf.attaching.steps import with_step
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
 from kvfold.storage.cache_file import Rows

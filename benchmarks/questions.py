@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, DynamicCache
 
 import kvfold
 from kvfold.batch.questions import answer_questions
-from kvfold.documents.prompts import Prompts
 from kvfold.reader import Reader
+from kvfold.text.prompts import Prompts
 
 TOPICS = "loops", "the with statement", "class attributes", "names that are not bound"
 FORMS = (

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import transformers as hf
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from kvfold.serving.http.app import build_app
-from kvfold.serving.http.listening import Server
-from kvfold.serving.http.service import Service
+from kvfold.server.app import build_app
+from kvfold.server.listening import Server
+from kvfold.server.service import Service
 from kvfold.serving.requests import Delta, EngineStats, Failed, Finished, Started, Usage
 
 # A template of the kind that reasoning models with tools have.

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvfold
 from kvfold.cli.options import DEFAULT_MODEL
-from kvfold.serving.http.service import Service
+from kvfold.server.service import Service
 
 SERVER = "http://127.0.0.1:8000"
 ROOT = Path(__file__).parent.parent

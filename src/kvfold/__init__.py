@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from kvfold.cache.latent import CompressedKVCache, MultiHeadLatentAttention
     from kvfold.cache.paged import PagedKVCache
     from kvfold.calibration.fp8 import calibrate
-    from kvfold.hf.attach import attach, detach
-    from kvfold.hf.cache import Cache
-    from kvfold.hf.prefill import prefill
-    from kvfold.hf.prefix_store import PrefixStore
-    from kvfold.hf.stats import CacheStats
-    from kvfold.hf.weights import quantize_weights
+    from kvfold.hf.attaching.attach import attach, detach
+    from kvfold.hf.caching.cache import Cache
+    from kvfold.hf.caching.prefill import prefill
+    from kvfold.hf.caching.prefix_store import PrefixStore
+    from kvfold.hf.caching.stats import CacheStats
+    from kvfold.hf.weights.quantize import quantize_weights
     from kvfold.policies import (
         H2O,
         AttentionMatching,
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 # Imported on first use: the command line starts without torch, and tensor users skip transformers.
 _HOMES = {
     "AttentionMatching": "policies",
-    "Cache": "hf.cache",
-    "CacheStats": "hf.stats",
+    "Cache": "hf.caching.cache",
+    "CacheStats": "hf.caching.stats",
     "CompressedKVCache": "cache.latent",
     "Engine": "serving.engine",
     "H2O": "policies",
@@ -48,7 +48,7 @@ _HOMES = {
     "MultiHeadLatentAttention": "cache.latent",
     "PagedKVCache": "cache.paged",
     "Policy": "policies",
-    "PrefixStore": "hf.prefix_store",
+    "PrefixStore": "hf.caching.prefix_store",
     "PyramidKV": "policies",
     "Request": "serving.requests",
     "Sampling": "serving.requests",
@@ -56,13 +56,13 @@ _HOMES = {
     "StreamingLLM": "policies",
     "ThinK": "policies",
     "WebGPUState": "backends.webgpu.state",
-    "attach": "hf.attach",
+    "attach": "hf.attaching.attach",
     "attention": "cache.dense",
     "calibrate": "calibration.fp8",
-    "detach": "hf.attach",
+    "detach": "hf.attaching.attach",
     "gated_delta_rule": "cache.delta_rule",
-    "prefill": "hf.prefill",
-    "quantize_weights": "hf.weights",
+    "prefill": "hf.caching.prefill",
+    "quantize_weights": "hf.weights.quantize",
     "read_fp8_scales": "storage.checkpoints.scales",
 }
 

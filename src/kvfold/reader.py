@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from kvfold.cache.sharing import shared_tokens
-from kvfold.documents.prompts import Prompts
 from kvfold.errors import InvalidInput
 from kvfold.hf.answers import Answer, stream_answer
-from kvfold.hf.cache import Cache
+from kvfold.hf.caching.cache import Cache
+from kvfold.hf.caching.prefill import prefill
+from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.model import check_context, context_length, rope_switch, text_config
-from kvfold.hf.prefill import prefill
-from kvfold.hf.prefix_store import PrefixStore
+from kvfold.text.prompts import Prompts
 
 
 class Reader:

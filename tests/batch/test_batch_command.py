@@ -12,7 +12,7 @@ from models import save_chat_model
 from kvfold.batch import worker
 from kvfold.batch.jobs import digest, read_jobs
 from kvfold.batch.results import open_results
-from kvfold.hf.runner import Runner
+from kvfold.hf.attaching.runner import Runner
 
 HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
 QUESTIONS = ["When?", "How often do the boats leave?", "Why?", "Who?"]

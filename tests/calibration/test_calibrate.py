@@ -14,11 +14,11 @@ from models import FAMILIES, HYBRIDS, assert_close, build, logits, pair, prompt
 
 import kvfold
 from kvfold.calibration.fp8 import largest_magnitudes
-from kvfold.documents.samples import right_padded
-from kvfold.hf.watching import observe
+from kvfold.hf.attaching.watching import observe
 from kvfold.storage.checkpoints import export
 from kvfold.storage.checkpoints.schemes import Scheme
 from kvfold.storage.checkpoints.servers import scheme_for, support
+from kvfold.text.samples import right_padded
 
 SAMPLES = list(map(encode, DOCUMENTS))
 

@@ -15,7 +15,7 @@ from kvfold import InvalidInput
 from kvfold.documents import records
 from kvfold.documents.corpus import calibration_corpus, evaluation_corpus, read_corpus, read_dataset
 from kvfold.documents.records import read_rows
-from kvfold.documents.samples import take_samples
+from kvfold.text.samples import take_samples
 
 TEXTS = ["Café, twice; please", 'She said "no"\nand left', "Plain"]
 TABLE = 'id,text\n1,"Café, twice; please"\n2,"She said ""no""\nand left"\n3,Plain\n'

@@ -14,7 +14,7 @@ from oracle import relative_error
 from safetensors.torch import save_file
 
 import kvfold
-from kvfold.hf.checkpoint import checkpoint_scales
+from kvfold.hf.weights.checkpoint import checkpoint_scales
 from kvfold.storage.checkpoints.schemes import Scheme
 
 NAMINGS = [

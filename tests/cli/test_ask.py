@@ -11,8 +11,8 @@ import transformers as hf
 from models import save_chat_model
 
 from kvfold.cache.sequence import TOKEN_BYTES
-from kvfold.documents import prompts
 from kvfold.runtime import step
+from kvfold.text import prompts
 
 TEXT = "The harbour opens at six. Boats leave every hour. " * 5
 

@@ -11,9 +11,9 @@ import transformers as hf
 from models import assert_close, logits, prompt, save_chat_model, save_wrapper
 
 import kvfold
-from kvfold.documents.tokens import encode_chat
 from kvfold.hf import loading
 from kvfold.hf.loading import load_model, load_tokenizer
+from kvfold.text.tokens import encode_chat
 
 
 def everything(model):

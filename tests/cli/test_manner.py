@@ -11,12 +11,12 @@ import transformers as hf
 from models import build, save_chat_model, save_vision_model
 from PIL import Image
 
-from kvfold.documents.prompts import Prompts
 from kvfold.documents.sources import Image as ImageFile
-from kvfold.hf.cache import Cache
-from kvfold.hf.image_prompts import ImagePrompts
+from kvfold.hf.caching.cache import Cache
+from kvfold.hf.images.prompts import ImagePrompts
 from kvfold.hf.loading import load_model, load_processor, load_tokenizer
 from kvfold.reader import Conversation, Reader
+from kvfold.text.prompts import Prompts
 
 TEXT = "The harbour opens at six."
 

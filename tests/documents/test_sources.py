@@ -160,7 +160,7 @@ def test_a_damaged_memo_is_a_miss_and_pruning_removes_it(tmp_path, cli):
 def test_reading_imports_no_pytorch(tmp_path):
     write(tmp_path, "in/a.txt", TEXT.encode("utf-16"))
     program = (
-        "import sys, kvfold.documents.prompts, kvfold.documents.corpus, kvfold.documents.sources as s;"
+        "import sys, kvfold.text.prompts, kvfold.documents.corpus, kvfold.documents.sources as s;"
         "from kvfold.storage.prefixes.choice import StoreChoice as c;"
         "assert s.read_sources(['in'], memory=c('store', None).memos());"
         "assert not {'torch', 'transformers'} & set(sys.modules)"

@@ -240,7 +240,7 @@ def test_a_captured_step_replays_with_later_plans(target, monkeypatch):
 
     model, captures = kvfold.attach(build("llama", num_hidden_layers=1, num_key_value_heads=1).to(target.device)), []
     if target.device.type == "cpu":
-        monkeypatch.setattr("kvfold.hf.graphs.capture", capture)
+        monkeypatch.setattr("kvfold.hf.attaching.graphs.capture", capture)
         monkeypatch.setattr("kvfold.backends.triton.calls._PROGRAMS_PER_PROCESSOR", 2)  # the interpreter is slow
     monkeypatch.setenv("KVFOLD_CUDA_GRAPHS", "1")
     for tokens, new in ((62, 5), (9, 2)):  # into a new page, and then with another cache

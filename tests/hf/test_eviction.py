@@ -10,7 +10,7 @@ from oracle import FORMATS, assert_no_leaks, dense_attention, histories, relativ
 from transformers import AttentionInterface
 
 import kvfold
-from kvfold.hf.running import running
+from kvfold.hf.attaching.running import running
 from kvfold.policies import POLICIES
 
 every_policy = pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)

@@ -8,7 +8,7 @@ from models import HYBRIDS, assert_close, assert_same, build, generate, logits, 
 
 import kvfold
 from kvfold.cache.sequence import unpaged_bytes
-from kvfold.hf import recurrent as delta
+from kvfold.hf.attaching import recurrent as delta
 from kvfold.hf.model import architecture
 
 pytestmark = pytest.mark.parametrize("family", HYBRIDS)

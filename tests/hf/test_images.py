@@ -13,10 +13,10 @@ from PIL import Image
 
 import kvfold
 from kvfold.cache.sequence import Sequence
-from kvfold.hf import image_chat
-from kvfold.hf.image_chat import encode_image_chat
-from kvfold.hf.media import MediaPrompt
-from kvfold.hf.steps import run_feeds
+from kvfold.hf.attaching.steps import run_feeds
+from kvfold.hf.images import chat as image_chat
+from kvfold.hf.images.chat import encode_image_chat
+from kvfold.hf.images.media import MediaPrompt
 from kvfold.runtime.feed import Feed
 
 KINDS = ["qwen3_5", "idefics3"]

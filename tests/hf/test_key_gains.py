@@ -8,7 +8,7 @@ from oracle import relative_error
 
 import kvfold
 from kvfold.formats.gains import Energies, choose_gains
-from kvfold.hf.gains import key_gains
+from kvfold.hf.weights.gains import key_gains
 
 PAIRS = [1, 9, 6, 14]
 # The options of each family, and whole RoPE pairs of its 16 channels.
@@ -106,7 +106,7 @@ def test_files_and_the_store_keep_them(tmp_path):
 def test_a_file_without_them_is_read_without_them(tmp_path, monkeypatch):
     model = outlying()
     with monkeypatch.context() as patch:
-        patch.setattr("kvfold.hf.cache.key_gains", lambda *_: None)
+        patch.setattr("kvfold.hf.caching.cache.key_gains", lambda *_: None)
         cache = kvfold.prefill(model, prompt(100), kvfold.Cache(model, "int8"))
     cache.save(tmp_path / "file")
     assert torch.equal(

@@ -155,7 +155,7 @@ def test_patched_library_code_is_seen_and_so_is_its_return(owner, name, replacem
 
 
 def test_a_layer_that_fails_its_check_is_not_trusted(monkeypatch):
-    from kvfold.hf import native
+    from kvfold.hf.attaching import native
 
     blocks_of = native.blocks_of
     monkeypatch.setattr(native, "blocks_of", lambda x: [y._replace(is_gelu=True) for y in blocks_of(x)])

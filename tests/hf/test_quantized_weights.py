@@ -11,7 +11,7 @@ from models import assert_same, build, generate, logits, prompt
 from oracle import relative_error
 
 import kvfold
-from kvfold.hf.quantized import QuantizedEmbedding, QuantizedLinear
+from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedLinear
 
 
 def rounded_twin(stock, model):

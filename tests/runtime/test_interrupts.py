@@ -12,7 +12,7 @@ from models import logits, pair, prompt
 from oracle import assert_no_leaks
 
 import kvfold
-from kvfold.hf.running import running
+from kvfold.hf.attaching.running import running
 
 OTHER_THREAD = ThreadPoolExecutor(1)
 TOKENS = torch.randn(2, 2, 100, 32, generator=torch.Generator().manual_seed(0))

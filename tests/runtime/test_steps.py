@@ -15,8 +15,8 @@ from kvfold.cache.pools import Pools
 from kvfold.cache.sequence import Sequence, encode_ids
 from kvfold.cache.settings import Settings
 from kvfold.hf import internals
+from kvfold.hf.attaching.steps import run_feeds
 from kvfold.hf.model import architecture
-from kvfold.hf.steps import run_feeds
 from kvfold.runtime.feed import Feed
 
 

@@ -12,8 +12,8 @@ from servers import scripted_service, serving
 
 from kvfold.errors import OutOfPages
 from kvfold.hf.loading import load_model, load_processor, load_tokenizer
+from kvfold.server.service import Service
 from kvfold.serving.engine import Engine
-from kvfold.serving.http.service import Service
 from kvfold.serving.requests import QueueFull, Sampling
 
 TEXT = "The harbour opens at six. Boats leave every hour. " * 25

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from servers import TEMPLATE, byte_tokenizer
 
-from kvfold.hf.replies import Text, ToolCall
-from kvfold.serving.http.chats import Chat, ChatFormat
+from kvfold.server.chats import Chat, ChatFormat
+from kvfold.text.replies import Text, ToolCall
 
 ASKED = [{"role": "user", "content": "Hi"}]
 PARAMETERS = {"type": "object", "properties": {"days": {"type": "integer"}}}

@@ -12,8 +12,8 @@ import torch
 
 import kvfold
 from kvfold.cache.sequence import Sequence, encode_ids
+from kvfold.hf.attaching.steps import run_feeds
 from kvfold.hf.loading import load_model, load_tokenizer
-from kvfold.hf.steps import run_feeds
 from kvfold.runtime.feed import Feed
 from kvfold.serving.engine import Engine
 from kvfold.serving.requests import (

@@ -5,9 +5,9 @@ import logging
 import pytest
 from servers import scripted_service, serving, soon
 
-from kvfold.serving.http import app
-from kvfold.serving.http.bodies import MAX_BODY_BYTES
-from kvfold.serving.http.service import PROTOCOLS
+from kvfold.server import app
+from kvfold.server.bodies import MAX_BODY_BYTES
+from kvfold.server.service import PROTOCOLS
 
 CHAT, BODY = "/v1/chat/completions", {"messages": [{"role": "user", "content": "My secret"}]}
 

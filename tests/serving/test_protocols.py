@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from servers import scripted_service, serving, stream_events
 
-from kvfold.serving.http import service
+from kvfold.server import service
 from kvfold.serving.requests import ContextExceeded, EngineClosed, QueueFull, TooLarge
 
 ASKED = [{"role": "user", "content": "Is it raining?"}]

@@ -14,7 +14,7 @@ import kvfold
 from kvfold import Engine, Request, Sampling
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.processors import warpers
-from kvfold.serving.text import TextStream
+from kvfold.text.stream import TextStream
 
 PROMPT = models.prompt(20)
 

@@ -17,10 +17,10 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from servers import Running, byte_tokenizer, serving, soon, stream_events
 
+from kvfold.server import listening
+from kvfold.server.recipe import ServiceRecipe
+from kvfold.server.service import Service
 from kvfold.serving.engine import Engine
-from kvfold.serving.http import listening
-from kvfold.serving.http.recipe import ServiceRecipe
-from kvfold.serving.http.service import Service
 from kvfold.setting import Setting
 
 CHAT, ASKED = "/v1/chat/completions", [{"role": "user", "content": "The pier opens at six. " * 9}]

@@ -11,8 +11,8 @@ import pytest
 from models import build
 from servers import byte_tokenizer, serving, soon, stream_events
 
+from kvfold.server.service import Service
 from kvfold.serving.engine import Engine
-from kvfold.serving.http.service import Service
 
 NEW, MAX_BYTES = 6, 600_000
 TOKENIZER = byte_tokenizer()

@@ -12,7 +12,7 @@ from storage_cases import CASES, case, continuation
 import kvfold
 from kvfold.cache.sharing import shared_tokens
 from kvfold.errors import InvalidInput
-from kvfold.hf.prefix_store import PrefixStore
+from kvfold.hf.caching.prefix_store import PrefixStore
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -11,10 +11,10 @@ from kvfold.batch.jobs import BatchJob, Document
 from kvfold.batch.results import Results
 from kvfold.batch.tasks import Finished, Task, plan_tasks
 from kvfold.batch.worker import Recipe, Worker
-from kvfold.documents.prompts import check_fit
 from kvfold.errors import InvalidInput
 from kvfold.hf.loading import load_context_length, load_tokenizer, quieten_transformers
 from kvfold.progress import progress_bar
+from kvfold.text.prompts import check_fit
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from kvfold.batch.questions import answer_questions
 from kvfold.batch.results import Outcome
-from kvfold.documents.prompts import Prompts
 from kvfold.errors import KVFoldError
+from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-from kvfold.hf.prefix_store import PrefixStore
 from kvfold.reader import Reader
 from kvfold.serving.engine import Engine
 from kvfold.setting import Setting
 from kvfold.storage.prefixes.choice import StoreChoice
+from kvfold.text.prompts import Prompts
 
 
 @dataclass(frozen=True)

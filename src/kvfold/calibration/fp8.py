@@ -10,13 +10,12 @@ import torch
 
 from kvfold.checks import whole_number
 from kvfold.documents.corpus import File, choose_corpus
-from kvfold.documents.samples import batches, take_samples
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.hf.adapters import find_adapter
-from kvfold.hf.checkpoint import model_folder
+from kvfold.hf.attaching.watching import LayerTensors, observe
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.model import architecture, context_length, is_latent, rope_switch, text_config
-from kvfold.hf.watching import LayerTensors, observe
+from kvfold.hf.weights.adapters import find_adapter
+from kvfold.hf.weights.checkpoint import model_folder
 from kvfold.progress import progress_bar
 from kvfold.storage.checkpoints.export import copy_with_scales
 from kvfold.storage.checkpoints.folders import check_destination, new_folder
@@ -24,6 +23,7 @@ from kvfold.storage.checkpoints.reading import read_config, tensor_files
 from kvfold.storage.checkpoints.scales import Scales
 from kvfold.storage.checkpoints.schemes import COMPRESSED_TENSORS, KV_SCALE, Scheme
 from kvfold.storage.checkpoints.servers import NAMES, Support, check_server, scheme_for, support
+from kvfold.text.samples import batches, take_samples
 
 
 @dataclass(frozen=True)

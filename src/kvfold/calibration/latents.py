@@ -8,12 +8,12 @@ from pathlib import Path
 from kvfold.calibration.fit import fit_projections
 from kvfold.calibration.moments import measure_moments
 from kvfold.documents.corpus import Corpus
-from kvfold.documents.samples import take_samples
 from kvfold.errors import InvalidInput
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.model import context_length, is_latent, text_config
 from kvfold.storage.files import write_file
 from kvfold.storage.projections import FILE_NAME, serialise_projections
+from kvfold.text.samples import take_samples
 
 
 @dataclass(frozen=True)

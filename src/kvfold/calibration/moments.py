@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.spec import RECENT_TOKENS
-from kvfold.documents.samples import right_padded
 from kvfold.errors import InvalidInput, UnsupportedModel
+from kvfold.hf.attaching.watching import LayerTensors, observe
 from kvfold.hf.model import architecture, context_length, text_config
-from kvfold.hf.watching import LayerTensors, observe
 from kvfold.progress import progress_bar
+from kvfold.text.samples import right_padded
 
 _QUERIES_PER_SAMPLE = 256
 _WHOLE_KEY_WEIGHT = 0.02  # of the keys that a cache does not narrow; not zero, so that short samples count

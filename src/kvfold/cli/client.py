@@ -10,10 +10,10 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from kvfold.cli.asking import Dialogue, Manner, Reply, Show
-from kvfold.documents.prompts import chat_about
 from kvfold.documents.sources import Image, Source, join_sources
 from kvfold.errors import InvalidInput, KVFoldError, first_line
 from kvfold.terminal import Trimmed
+from kvfold.text.prompts import chat_about
 
 _SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 10, 600
 _LONGEST_LINE = 1 << 20

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from kvfold.cli.asking import Dialogue, Manner, Reply, Show
 from kvfold.cli.output import note
-from kvfold.documents.prompts import Prompts, check_prompts
 from kvfold.documents.sources import Image, Source, join_sources
 from kvfold.hf import loading
-from kvfold.hf.cache import Cache
-from kvfold.hf.image_prompts import ImagePrompts
-from kvfold.hf.prefix_store import PrefixStore
+from kvfold.hf.caching.cache import Cache
+from kvfold.hf.caching.prefix_store import PrefixStore
+from kvfold.hf.images.prompts import ImagePrompts
 from kvfold.reader import Conversation, Reader
 from kvfold.setting import Setting
 from kvfold.sizes import readable_bytes
 from kvfold.storage.prefixes.choice import StoreChoice
+from kvfold.text.prompts import Prompts, check_prompts
 
 
 class LocalModel(NamedTuple):

@@ -1,1 +1,1 @@
-"""Users' files to text, and text to prompts and samples of tokens."""
+"""Users' files to text."""

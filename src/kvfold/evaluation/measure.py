@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.sharing import shared_tokens
-from kvfold.documents.samples import right_padded
 from kvfold.errors import InvalidInput
 from kvfold.evaluation.reading import left_padded, read_family, replays
 from kvfold.evaluation.tasks import Case, share_found
 from kvfold.evaluation.trials import Trial
-from kvfold.hf.cache import Cache
+from kvfold.hf.caching.cache import Cache
+from kvfold.hf.caching.prefill import prefill
 from kvfold.hf.model import end_tokens
-from kvfold.hf.prefill import prefill
 from kvfold.setting import Setting
+from kvfold.text.samples import right_padded
 
 Item = TypeVar("Item", Trial, Case)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.sequence import unpaged_bytes
-from kvfold.hf.cache import Cache
-from kvfold.hf.prefill import prefill
-from kvfold.hf.steps import replayed
+from kvfold.hf.attaching.steps import replayed
+from kvfold.hf.caching.cache import Cache
+from kvfold.hf.caching.prefill import prefill
 from kvfold.policies import ReplayPolicy
 from kvfold.setting import Setting
 from kvfold.storage.cache_file import Rows

@@ -8,8 +8,8 @@ from functools import cache
 from kvfold.evaluation.measure import Bench, Measurement
 from kvfold.evaluation.reading import read_family
 from kvfold.formats import PAGE_TOKENS
-from kvfold.hf.stats import CacheStats
-from kvfold.hf.steps import attachment_of
+from kvfold.hf.attaching.steps import attachment_of
+from kvfold.hf.caching.stats import CacheStats
 from kvfold.policies import AttentionMatching
 from kvfold.runtime.compression import BUDGETS_HELD
 from kvfold.setting import Setting

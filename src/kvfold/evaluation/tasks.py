@@ -12,9 +12,9 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
 from kvfold.documents.corpus import evaluation_corpus
-from kvfold.documents.tokens import encode_text
 from kvfold.errors import InvalidInput
 from kvfold.evaluation.trials import chat_frame
+from kvfold.text.tokens import encode_text
 
 SHORT_TOKENS = 320  # the default length, which keeps a run quick
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvfold.cache.sharing import shared_tokens
-from kvfold.documents.prompts import Prompts
-from kvfold.documents.samples import CHARACTERS_PER_TOKEN
-from kvfold.documents.tokens import encode_text
 from kvfold.errors import InvalidInput
+from kvfold.text.prompts import Prompts
+from kvfold.text.samples import CHARACTERS_PER_TOKEN
+from kvfold.text.tokens import encode_text
 
 DEFAULT_PROMPT_TOKENS = 1024
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
-from kvfold.hf.cache import Cache
-from kvfold.hf.replies import Part, ReplyForm, Text, sampling_defaults
+from kvfold.hf.caching.cache import Cache
 from kvfold.terminal import Trimmed
+from kvfold.text.replies import Part, ReplyForm, Text, sampling_defaults
 
 # These override whatever a checkpoint's generation config asks for.
 GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True, "cache_implementation": None}

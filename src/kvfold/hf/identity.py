@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 
 from kvfold.cache.settings import Settings
 from kvfold.errors import UnsupportedModel
+from kvfold.hf.attaching.overrides import own_forward
 from kvfold.hf.model import outer_model, text_config
-from kvfold.hf.overrides import own_forward
 from kvfold.storage.cache_file import add_settings
 from kvfold.storage.container import Contents, bytes_of
 

@@ -17,11 +17,11 @@ from transformers.utils.hub import cached_file
 from kvfold.checks import resolve_device
 from kvfold.errors import InvalidInput, first_line
 from kvfold.hf import internals
-from kvfold.hf.adapters import find_adapter
-from kvfold.hf.attach import attach
-from kvfold.hf.checkpoint import model_folder
+from kvfold.hf.attaching.attach import attach
 from kvfold.hf.model import context_length
-from kvfold.hf.weights import check_weights, replace_weights
+from kvfold.hf.weights.adapters import find_adapter
+from kvfold.hf.weights.checkpoint import model_folder
+from kvfold.hf.weights.quantize import check_weights, replace_weights
 from kvfold.storage.checkpoints.reading import open_shard, read_json, shards
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")

@@ -12,10 +12,10 @@ import torch
 from kvfold.cache.sequence import Sequence
 from kvfold.cache.sharing import Tokens, shareable_prefix
 from kvfold.errors import OutOfPages
+from kvfold.hf.attaching.runner import Runner
+from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.identity import digest_json, store_keys
 from kvfold.hf.model import layer_devices
-from kvfold.hf.prefix_store import PrefixStore
-from kvfold.hf.runner import Runner
 from kvfold.storage.prefixes.entries import load_prefix
 from kvfold.storage.prefixes.tree import Branch
 

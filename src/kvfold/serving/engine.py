@@ -11,9 +11,9 @@ from torch import nn
 
 from kvfold.cache.sequence import encode_ids
 from kvfold.checks import whole_number
+from kvfold.hf.attaching.runner import Runner
+from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.model import input_device
-from kvfold.hf.prefix_store import PrefixStore
-from kvfold.hf.runner import Runner
 from kvfold.serving.checks import checked
 from kvfold.serving.disk import Disk
 from kvfold.serving.grammar import GrammarCompiler
@@ -23,9 +23,9 @@ from kvfold.serving.requests import EngineClosed, EngineStats, Event, Logprob, Q
 from kvfold.serving.rows import Row, Work
 from kvfold.serving.sampling import Sampler
 from kvfold.serving.scheduler import Scheduler, too_large
-from kvfold.serving.text import TextStream
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
+from kvfold.text.stream import TextStream
 
 
 class Engine:

@@ -11,7 +11,7 @@ from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes, unpaged_pa
 from kvfold.cache.sharing import can_extend, needs_state, shared_tokens
 from kvfold.errors import OutOfPages
 from kvfold.formats import PAGE_TOKENS
-from kvfold.hf.runner import Runner
+from kvfold.hf.attaching.runner import Runner
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.prefixes import LivePrefixes
 from kvfold.serving.disk import Disk, Loaded

@@ -10,14 +10,14 @@ from torch import Tensor
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
 from kvfold.cache.settings import Settings
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
-from kvfold.hf.media import MediaPrompt
+from kvfold.hf.images.media import MediaPrompt
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
 from kvfold.serving.disk import Loaded
 from kvfold.serving.job import Job
 from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
 from kvfold.serving.sampling import Sampler, logprobs_of
-from kvfold.serving.text import TextStream
 from kvfold.storage.prefixes.entries import checkpoints
+from kvfold.text.stream import TextStream
 
 _NEAR_THE_END = 16  # a boundary so close to a prompt's end saves a checkpoint there
 _SCORED_CHUNK = 256  # with `echo`, each token of a chunk has logits for the whole vocabulary

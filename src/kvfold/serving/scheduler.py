@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence
 from kvfold.errors import KVFoldError, OutOfPages, UnsupportedModel
-from kvfold.hf.runner import Runner
+from kvfold.hf.attaching.runner import Runner
 from kvfold.serving.disk import Disk
 from kvfold.serving.memory import Holdings
 from kvfold.serving.requests import (

@@ -64,7 +64,7 @@ def batch(
     with open_results(output, jobs, redo) as results:
         from kvfold.batch.run import run_jobs
         from kvfold.batch.worker import Recipe
-        from kvfold.hf.prefix_store import PrefixStore
+        from kvfold.hf.caching.prefix_store import PrefixStore
 
         if resumed := len(results.outcomes):
             note(f"Resuming: {resumed:,} of {len(jobs):,} rows have their answers.")

@@ -88,7 +88,7 @@ def evaluate(
     from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
     from kvfold.hf.model import context_length as context_of
     from kvfold.hf.model import text_config
-    from kvfold.hf.weights import check_weights
+    from kvfold.hf.weights.quantize import check_weights
 
     if weights is not None:
         check_weights(weights)

@@ -71,11 +71,11 @@ def serve(
     with _bound(host, port, is_allowed_outside=key is not None or no_api_key) as listener:
         setting = options.chosen_setting(context)
 
-        from kvfold.serving.http.app import build_app
-        from kvfold.serving.http.listening import Server
-        from kvfold.serving.http.recipe import ServiceRecipe
-        from kvfold.serving.http.replicas import Replicas
-        from kvfold.serving.http.service import Answerer
+        from kvfold.server.app import build_app
+        from kvfold.server.listening import Server
+        from kvfold.server.recipe import ServiceRecipe
+        from kvfold.server.replicas import Replicas
+        from kvfold.server.service import Answerer
 
         address, port = listener.getsockname()[:2]
         recipe = ServiceRecipe(

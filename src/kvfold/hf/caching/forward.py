@@ -1,0 +1,231 @@
+"""A model's forward pass with a `Cache`: checks that it continues what the cache holds, and makes it one step."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvfold.cache.ragged import Mask
+from kvfold.cache.sequence import UNKNOWN, Sequence
+from kvfold.cache.spec import RECENT_TOKENS
+from kvfold.checks import has_data, refuse_tracing
+from kvfold.errors import InvalidInput, forget_locals
+from kvfold.hf.attaching.overrides import Method
+from kvfold.hf.attaching.running import ForwardPass, PassCache, running
+from kvfold.hf.attaching.steps import attachment_of, run_decoding, run_pass, with_step
+from kvfold.hf.attaching.traced import TracedCache, Tracer, can_trace, resuming
+from kvfold.hf.caching.cache import Cache
+from kvfold.hf.caching.padding import mask_of, padding_of, repeated
+from kvfold.hf.caching.tokens import image_positions, media_of, new_shifts, token_ids
+from kvfold.hf.images.media import MediaPrompt
+from kvfold.hf.model import check_context
+from kvfold.runtime.feed import Feed
+from kvfold.runtime.step import Step
+from kvfold.storage.cache_file import Rows
+
+_HOW_TO_CONTINUE = (
+    "Pass the cached tokens followed by at least one new one, or crop() or reset() the cache to a shared prefix."
+)
+
+
+def find_cache(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Cache | None:
+    for value in (*kwargs.values(), *args):
+        if isinstance(value, Cache):
+            return value
+    return None
+
+
+def forward(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    """The outermost model that gets a kvfold cache makes the whole call one step."""
+    if torch.compiler.is_compiling():
+        found = [x for x in (*kwargs.values(), *args) if isinstance(x, PassCache) and not isinstance(x, TracedCache)]
+        return _leave_graph(model, stock, args, kwargs) if found else stock(*args, **kwargs)
+    inner = running.forward
+    if inner is not None and inner.runner and not args and kwargs.get("cache") is inner.cache:
+        return inner.runner.run_decoder(inner, model, stock, kwargs)
+    cache = find_cache(args, kwargs)
+    if cache is None or (inner is not None and inner.cache is cache):
+        return stock(*args, **kwargs)
+    return _all_or_nothing(model, cache, stock, args, kwargs, getattr(model._compiled_call_impl, "tracer", None))
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _leave_graph(model: PreTrainedModel, stock: Method, args: Any, kwargs: Any) -> Any:
+    return _plan_outside(torch._C._dynamo.eval_frame.get_eval_frame_callback(), model, stock, args, kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _plan_outside(callback: Any, model: PreTrainedModel, stock: Method, args: Any, kwargs: Any) -> Any:
+    cache = find_cache(args, kwargs)
+    if cache is None or cache._is_running:
+        return forward(model, stock, *args, **kwargs)
+    return _all_or_nothing(model, cache, stock, args, kwargs, resuming(callback))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _all_or_nothing(
+    model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, tracer: Tracer | None
+) -> Any:
+    undo = [cache._undo or cache._rows] if cache._chunks is None else []
+    try:
+        return _run(model, cache, stock, args, kwargs, undo, tracer)
+    except BaseException as error:
+        if undo:
+            cache._rows = undo[0]
+        forget_locals(error)
+        raise
+
+
+def _run(
+    model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, undo: list[Rows], tracer: Tracer | None
+) -> Any:
+    inputs = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs if args else kwargs
+    refuse_tracing()
+    cache._check_model(model)
+    cache._publish([cache._rows], undo)
+    rows, tokens, real = _read_inputs(cache, inputs)
+    if (most := cache._drafting.most) is not None and rows.drafted > max(most, 1):
+        cache._drafting = cache._drafting._replace(most=None)  # no crop has come, so these are no drafts
+    is_draft = cache._drafting.most is not None
+    _check_length(model, rows, tokens, real, tokens > 1 and not (is_draft and rows.columns))
+    count, columns = len(rows.sequences), rows.columns
+    media = cache._media if cache._media is not None and cache._media.start <= columns < cache._media.stop else None
+    if media is not None:
+        inputs, args = inputs | media.pass_inputs(columns, tokens, count, inputs), ()
+    elif inputs.get("inputs_embeds") is None and media_of(inputs):
+        media = MediaPrompt(cache._outer_model() or model, inputs["input_ids"], inputs, start=columns)
+    if attachment_of(model).image_positions and inputs.get("position_ids") is None:
+        everything = np.ones((count, tokens), np.bool_) if real is None else real
+        starts = [x.length + x.position_shift for x in rows.sequences]
+        inputs, args = inputs | {"position_ids": image_positions(model, starts, inputs, everything)}, ()
+    padding = rows.padding if real is None else padding_of(np.concatenate([mask_of(rows), real], 1))
+    new = [Rows([], columns + tokens, padding, rows.drafted + tokens if is_draft else 0, rows.reused)]
+
+    def use(step: Step) -> Any:
+        call = (lambda: stock(*args, **kwargs)) if args else (lambda: stock(**inputs))
+        own, output = ForwardPass(cache, step, count, tokens, columns, real), None
+        if (tracer or cache._backend.runs_ahead) and can_trace(own, inputs, padding is not None):
+            output = run_decoding(model, own, stock, inputs, tracer)
+        output = run_pass(model, own, call) if output is None else output
+        new[0].sequences.extend(step.commit())
+        return output
+
+    output = with_step(model, _feeds(model, cache, rows.sequences, inputs, real, media, columns), use)
+    del rows
+    cache._publish(new, undo, compress=not is_draft)
+    cache._undo = None
+    return output
+
+
+def _read_inputs(cache: Cache, inputs: Mapping[str, Any]) -> tuple[Rows, int, Mask | None]:
+    """What the pass continues, its width, and its real tokens if it has padding."""
+    given = next((x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None), None)
+    if not isinstance(given, Tensor) or not has_data(given) or given.ndim < 2:
+        raise InvalidInput("A kvfold cache needs input_ids [batch, tokens], or inputs_embeds.")
+    rows, (count, tokens) = cache._rows, given.shape[:2]
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if count == 0 or tokens == 0 or (positions is not None and positions.shape[-1] != tokens):
+        raise InvalidInput(f"The input has no new tokens, or positions that do not match them. {_HOW_TO_CONTINUE}")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == count):
+        raise InvalidInput(
+            "A kvfold cache takes only a padding mask, [batch, tokens]. For any other mask, use a stock cache."
+        )
+    is_generated = tokens == 1 and 0 < cache._prompt_columns <= rows.columns and len(rows.sequences) == count
+    if is_generated and (mask is None or mask.shape[1] == rows.columns + 1):
+        return rows, tokens, None  # generate() has extended what was checked, and reading it would wait for the device
+    if not rows.columns or _starts_over(rows, tokens, mask, positions):
+        rows = Rows([Sequence(cache._settings)])
+    rows = repeated(rows, count)
+    return rows, tokens, None if mask is None else _real_tokens(rows, tokens, mask)
+
+
+def _starts_over(rows: Rows, tokens: int, mask: Tensor | None, positions: Tensor | None) -> bool:
+    """generate() feeds the whole prompt again when it is assisted, and where long RoPE begins."""
+    if positions is None:
+        return False
+    first_positions = positions.reshape(-1, tokens)[:, 0]
+    if mask is not None:
+        return mask.shape[1] == tokens and not first_positions.any()
+    first = int(first_positions.max())
+    # Three axes are multimodal positions, which may lag behind the count of tokens.
+    if positions.ndim == 2 and 0 < first < rows.columns and first < max(x.length for x in rows.sequences):
+        raise InvalidInput(
+            f"The input starts at position {first:,}, but the cache holds {rows.columns:,} tokens. {_HOW_TO_CONTINUE}"
+        )
+    return first == 0
+
+
+def _real_tokens(rows: Rows, tokens: int, attention_mask: Tensor) -> Mask | None:
+    if attention_mask.shape[1] != rows.columns + tokens:
+        raise InvalidInput(
+            f"The attention mask has {attention_mask.shape[1]:,} columns, but there are {rows.columns:,} cached "
+            f"tokens and {tokens:,} new ones. {_HOW_TO_CONTINUE}"
+        )
+    mask: Mask = attention_mask.detach().bool().cpu().numpy()
+    if not np.array_equal(mask[:, : rows.columns], mask_of(rows)):
+        raise InvalidInput(
+            "The attention mask differs from the one that the cached tokens were read with. "
+            "Keep its earlier columns as they were, or reset() the cache."
+        )
+    real = mask[:, rows.columns :]
+    return None if real.all() else real
+
+
+def _check_length(model: PreTrainedModel, rows: Rows, tokens: int, real: Mask | None, is_prompt: bool) -> None:
+    """A decoding step past the context is left to transformers, which warns."""
+    if is_prompt:
+        lengths = np.array([sequence.length for sequence in rows.sequences]) + (tokens if real is None else real.sum(1))
+        check_context(attachment_of(model).config, int(lengths.max()))
+    switch = rows.sequences[0].settings.model.rope_switch
+    if switch is not None and 0 < rows.columns <= switch < rows.columns + tokens:
+        raise InvalidInput(
+            f"This model changes its RoPE frequencies after {switch:,} tokens, which outdates the cached keys. "
+            f"Reset the cache and feed more than {switch:,} tokens in the first pass."
+        )
+
+
+def _feeds(
+    model: PreTrainedModel,
+    cache: Cache,
+    sequences: list[Sequence],
+    inputs: Mapping[str, Any],
+    real: Mask | None,
+    media: MediaPrompt | None,
+    column: int,
+) -> list[Feed]:
+    attachment, settings, peers = attachment_of(model), cache._settings, len(sequences)
+    given: Any = inputs.get("input_ids")
+    unread = None
+    is_decoding = given is not None and given.shape[1] == 1 and real is None and media is None
+    if is_decoding and (cache._backend.runs_ahead or not given.is_cpu) and column and cache._chunks is None:
+        ids, unread = np.full((peers, 1), UNKNOWN, np.int32), given.clone().unbind()
+    else:
+        ids = token_ids(inputs)
+    if media is not None:
+        media.label(ids, column)
+    own = list(ids) if real is None else list(map(np.compress, real, ids))
+    chunks: list[Any] = cache._chunks or [None] * peers
+    may_prune = None
+    if settings.prune:
+        # All rows choose their channels at once, so they wait for one whose prompt has hardly begun.
+        lengths = np.array([sequence.length + len(new) for sequence, new in zip(sequences, own, strict=True)])
+        has_ended = [not (chunk and chunk.upcoming) for chunk in chunks]
+        may_prune = bool(lengths.all() and (is_long := lengths > RECENT_TOKENS).any() and (is_long | has_ended).all())
+    ticks = list(real) if real is not None and settings.model.recurrent else [None] * peers
+    feeds = [
+        Feed(sequence, new.tobytes(), chunk, cache._drafting, (), marks, peers, may_prune)
+        for sequence, new, chunk, marks in zip(sequences, own, chunks, ticks, strict=True)
+    ]
+    if unread is not None:
+        feeds = [x._replace(unread=((x.sequence.length, token),)) for x, token in zip(feeds, unread, strict=True)]
+    if attachment.image_positions and ids.shape[1] > 1 and inputs["position_ids"].ndim == 3:
+        positions = inputs["position_ids"].expand(-1, peers, -1).cpu().numpy()
+        for row, feed in enumerate(feeds):
+            if feed.ids:
+                new = positions[:, row] if real is None else positions[:, row, real[row]]
+                feeds[row] = feed._replace(shifts=new_shifts(feed.sequence.length, feed.sequence.position_shift, new))
+    return feeds

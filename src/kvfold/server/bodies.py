@@ -1,0 +1,150 @@
+"""What the protocols' request bodies have in common, and their limits."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kvfold.errors import InvalidInput
+from kvfold.server.chats import Message
+from kvfold.serving.requests import MAX_CHOICES, MAX_STOP_STRINGS, Sampling
+
+MAX_BODY_BYTES = 16 << 20
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+MAX_PROMPTS = 256
+
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+Messages = Annotated[list[_Item], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_TOOLS)]
+Stops = Annotated[list[str], Field(fail_fast=True, max_length=MAX_STOP_STRINGS)]
+Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Nested(BaseModel):
+    """Clients send back what they received, with fields of their own, so those inside a request are let through."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return {name: value for name, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+
+class Body(BaseModel):
+    """A field that is not known might change the answer, so it is refused unless it is listed as `IGNORED`."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+    IGNORED: ClassVar[set[str]] = set()
+
+    model: str = ""
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], Field(max_length=1024)] | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+    min_tokens: Count = 0
+    stop_token_ids: Many[int] = []
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _meaningful(cls, fields: Any) -> Any:
+        if type(fields) is not dict:
+            raise ValueError("the body must be a JSON object")
+        if len(fields) > 256:
+            raise ValueError("the body has too many fields")
+        ignored = cls.IGNORED | _ALWAYS_IGNORED
+        return {name: value for name, value in fields.items() if value is not None and name not in ignored}
+
+    def options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields of the engine's request."""
+        given = {name: getattr(self, name) for name in Sampling.__dataclass_fields__}
+        chosen = {"temperature": 1.0, **defaults} | {name: value for name, value in given.items() if value is not None}
+        if chosen.get("top_k") == -1:  # vLLM's way to keep all
+            chosen["top_k"] = 0
+        return {
+            "sampling": Sampling(**chosen),
+            "ignore_eos": self.ignore_eos,
+            "min_new_tokens": self.min_tokens,
+            "stop_token_ids": self.stop_token_ids,
+            "cache_salt": self.cache_salt,
+        }
+
+
+_ALWAYS_IGNORED = {
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+
+
+class StreamOptions(Nested):
+    include_usage: bool = False
+
+
+class Function(Nested):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str = ""
+    parameters: dict[str, Any] = {}
+
+    def as_tool(self) -> dict[str, Any]:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+def tool_call(identifier: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """As a chat template takes it, with its arguments as an object."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments or "{}")
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"The arguments of the tool call {identifier!r:.80} are not JSON.") from error
+    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def message(role: str, content: Iterable[str | bytes]) -> Message:
+    """`content` is its texts and its images' files, in order."""
+    parts = list(content)
+    if all(isinstance(part, str) for part in parts):
+        return {"role": "system" if role == "developer" else role, "content": "\n".join(map(str, parts))}
+    if role not in ("user", "tool"):
+        raise InvalidInput(f"A message of the role {role} cannot hold an image. Put it in a user's message.")
+    kinds = ("text" if isinstance(part, str) else "image" for part in parts)
+    return {"role": role, "content": [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]}
+
+
+def image(url: str) -> bytes:
+    kind, comma, data = url.partition(",")
+    if not (comma and kind.startswith("data:") and kind.endswith(";base64")):
+        raise InvalidInput("The server fetches no URL and opens no file. Send the image inline, in base64.")
+    try:
+        return base64.b64decode("".join(data.split()), validate=True)
+    except ValueError as error:
+        raise InvalidInput("An image is not valid base64.") from error
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Many templates take only one at the top. A later one stays in its place, which keeps the prefix as it was."""
+    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    if count < 2:
+        return messages
+    return [{"role": "system", "content": "\n\n".join(x["content"] for x in messages[:count])}, *messages[count:]]
