@@ -5,15 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kvfold.backends.matrices import Matrix
 from kvfold.formats.gains import KeyGains
-
-
-class Matrix(NamedTuple):
-    weight: Tensor  # [outputs, inputs], or as `formats.weights` packs it
-    bias: Tensor | None
-    bits: int  # 0 for floats
-    outputs: int
-    inputs: int
 
 
 class Norm(NamedTuple):

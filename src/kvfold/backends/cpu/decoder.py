@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
-from kvfold.backends.blocks import Attention, Block, Matrix
+from kvfold.backends.blocks import Attention, Block
+from kvfold.backends.matrices import Matrix
 from kvfold.formats.gains import KeyGains
 
 _LONG_PASS = 256

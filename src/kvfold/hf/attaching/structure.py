@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kvfold.backends.blocks import Attention, Block, Matrix, Norm
+from kvfold.backends.blocks import Attention, Block, Norm
+from kvfold.backends.matrices import Matrix
 from kvfold.checks import has_data
 from kvfold.hf import internals
 from kvfold.hf.attaching.overrides import STOCK_LINEAR, own_forward

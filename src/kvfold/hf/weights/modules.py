@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from kvfold.backends import load_backend
-from kvfold.backends.blocks import Decoder, Matrix
+from kvfold.backends.blocks import Decoder
+from kvfold.backends.matrices import Matrix
 from kvfold.checks import has_data, is_tracing
 from kvfold.formats import EXACT
 from kvfold.formats.weights import unpack_rows
