@@ -20,8 +20,8 @@ def budgeted(model: Any, ids: torch.Tensor) -> int:
     cache, peaks = kvfold.Cache(model, "exact", kvfold.SnapKV(budget=BUDGET)), [0]
 
     def record(allocator: Allocator, _: float) -> None:
-        if allocator.budget is cache._settings.pools.budget:
-            peaks.append(allocator.budget.used + unpaged_bytes(cache._rows.sequences))
+        if allocator.budget is cache.state.settings.pools.budget:
+            peaks.append(allocator.budget.used + unpaged_bytes(cache.state.rows.sequences))
 
     with watching(Allocator, "register", record):
         kvfold.prefill(model, ids, cache, chunk_size=CHUNK, progress=False)

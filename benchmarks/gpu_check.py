@@ -122,11 +122,11 @@ def filled(model: Any, name: str, ids: torch.Tensor) -> Any:
             cache.update(keys, values, layer)
         return cache
     cache = kvfold.Cache(model, name, backend="triton")
-    feeds = [Feed(Sequence(cache._settings), encode_ids(row)) for row in ids[:, :-1].tolist()]
+    feeds = [Feed(Sequence(cache.state.settings), encode_ids(row)) for row in ids[:, :-1].tolist()]
     step = Step(feeds, attachment_of(model).geometries)
     for layer in range(config.num_hidden_layers):
         step.append(layer, keys, values, None)
-    cache._rows = Rows(step.commit(), tokens)
+    cache.state.rows = Rows(step.commit(), tokens)
     return cache
 
 

@@ -33,8 +33,8 @@ def filled(
             step.append(index, layer.keys * gains, layer.values, None)
         return step.commit()
 
-    feed = Feed(Sequence(cache._settings), encode_ids(ids[0].numpy()))
-    cache._rows = Rows(with_step(model, [feed], append), ids.shape[1])
+    feed = Feed(Sequence(cache.state.settings), encode_ids(ids[0].numpy()))
+    cache.state.rows = Rows(with_step(model, [feed], append), ids.shape[1])
     return cache
 
 

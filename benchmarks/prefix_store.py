@@ -45,7 +45,7 @@ def cold_against_warm(model, ids, folder):
 
 def forks(cache, count=100):
     """Memory is traced, since resident memory would hide what fits in the heap's free space."""
-    budget = cache._settings.pools.budget
+    budget = cache.state.settings.pools.budget
     pages = budget.used
     tracemalloc.start()
     held = [cache.fork() for _ in range(count)]

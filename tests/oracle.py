@@ -32,13 +32,15 @@ def relative_error(actual, expected):
 
 def sequences_of(*caches):
     return [
-        x for cache in caches for x in (cache._rows.sequences if hasattr(cache, "_rows") else cache._sequences.values())
+        x
+        for cache in caches
+        for x in (cache.state.rows.sequences if hasattr(cache, "state") else cache._sequences.values())
     ]
 
 
 def histories(cache, row=0):
     """One for each attention layer."""
-    return list(cache._rows.sequences[row].by_layer().values())
+    return list(cache.state.rows.sequences[row].by_layer().values())
 
 
 def assert_no_leaks(pools, *caches):

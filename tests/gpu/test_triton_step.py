@@ -199,7 +199,7 @@ def test_decoding_reads_nothing_back_and_still_knows_its_tokens(host, options, t
     cache.crop(-1)
     cache.save(tmp_path / "cache")
     for each in (cache, kvfold.Cache.load(tmp_path / "cache", model)):
-        assert [x.token_ids.tolist() for x in each._rows.sequences] == [ids[0, 3:].tolist(), ids[1].tolist()]
+        assert [x.token_ids.tolist() for x in each.state.rows.sequences] == [ids[0, 3:].tolist(), ids[1].tolist()]
 
 
 class Recording(TorchDispatchMode):
@@ -247,7 +247,7 @@ def test_a_captured_step_replays_with_later_plans(target, monkeypatch):
         ids = prompt(tokens).to(target.device)
         cache, other = (kvfold.Cache(model, "exact", backend=name) for name in ("triton", "torch"))
         assert_same(generate(model, ids, cache, new=new), generate(model, ids, other, new=new))
-        assert cache._ran[1] == "The step ran as a CUDA graph."
+        assert cache.state.ran[1] == "The step ran as a CUDA graph."
     assert len(captures) == (target.device.type == "cpu")
     model.lm_head = torch.nn.Linear(64, 5, device=target.device)
     assert generate(model, ids, cache, new=2)[1].shape[2] == 5

@@ -89,7 +89,7 @@ def test_memory_is_bounded_and_freed():
     model = adopted(setting="int8", max_bytes="100kB")
     for seed in range(6):
         stats(model, prompt(200, seed=seed))
-    pools = model._kvfold.automatic._memory.empty._settings.pools
+    pools = model._kvfold.automatic._memory.empty.state.settings.pools
     assert 0 < pools.release() <= 100_000
     assert [stats(model, prompt(200, seed=seed)).reused_tokens for seed in (5, 0)] == [199, 0]
     assert isinstance(stats(kvfold.attach(model), prompt(9)), kvfold.CacheStats)

@@ -23,7 +23,7 @@ def warm(model, tokens, format="exact", rows=1, **options):
 
 
 def check_pages(*caches):
-    assert_no_leaks(caches[0]._settings.pools, *caches)
+    assert_no_leaks(caches[0].state.settings.pools, *caches)
 
 
 @pytest.mark.parametrize("format", ["exact", "int4"])
@@ -66,7 +66,7 @@ def test_rows_follow_a_reorder_and_stay_apart(model):
     before = [history.decode() for history in histories(cache, 2)]
     cache.activate_past_recording()  # keeps the recent tokens in view
     logits(model, prompt(9, 3), cache, attention_mask=only_row_1)
-    assert [sequence.length for sequence in cache._rows.sequences] == [100, 109, 100]
+    assert [sequence.length for sequence in cache.state.rows.sequences] == [100, 109, 100]
     for history, content in zip(histories(cache, 2), before, strict=True):
         assert torch.equal(torch.stack(history.decode()), torch.stack(content))
     del history
@@ -154,7 +154,7 @@ def test_a_sliding_window_frees_pages_and_bounds_recording():
 def test_forks_are_independent(model, duplicate):
     cache = warm(model, 90, "int4")
     fork = duplicate(cache)
-    assert cache._settings.pools.budget.used == cache.nbytes
+    assert cache.state.settings.pools.budget.used == cache.nbytes
     logits(model, prompt(50, seed=1), fork)
     fork.crop(-100)
     assert torch.equal(logits(model, prompt(1), cache), logits(model, prompt(1), warm(model, 90, "int4")))
@@ -162,7 +162,7 @@ def test_forks_are_independent(model, duplicate):
     del fork
     check_pages(cache)
     cache.reset()
-    assert cache.nbytes == cache._settings.pools.budget.used == cache.get_seq_length() == 0
+    assert cache.nbytes == cache.state.settings.pools.budget.used == cache.get_seq_length() == 0
 
 
 def test_threads_on_separate_forks(model):

@@ -30,7 +30,7 @@ policies = st.builds(
 
 def dense_step(module, query, key, value, mask, scaling, source, **_):
     """Float64 attention over the decoded history of the cache `source`, and the new tokens."""
-    rows, projections = source._rows.sequences, source._settings.projections
+    rows, projections = source.state.rows.sequences, source.state.settings.projections
     history = [row.history(module.layer_idx) for row in rows]
     projection = projections[module.layer_idx] if projections and history else None
     if projection:
@@ -75,7 +75,7 @@ class Caches(RuleBasedStateMachine):
         self.limit, self.loss = limit, 0.4 if format != ("exact", "exact") else 1e-5
         # Each cache, with the tokens of its rows.
         self.caches = [(kvfold.Cache(self.model, format, evict, max_bytes=limit, **options), prompt(0))]
-        self.stores = [self.caches[0][0]._settings.pools]
+        self.stores = [self.caches[0][0].state.settings.pools]
 
     def pick(self, number):
         self.place = number % len(self.caches)
@@ -132,11 +132,11 @@ class Caches(RuleBasedStateMachine):
         cache, ids = self.pick(number)
         cache.save(path := Path(self.folder.name) / "cache.safetensors")
         loaded = kvfold.Cache.load(path, self.model, max_bytes=self.limit and max(self.limit, cache.nbytes))
-        for row in range(len(cache._rows.sequences)):
+        for row in range(len(cache.state.rows.sequences)):
             for old, new in zip(histories(cache, row), histories(loaded, row), strict=True):
                 assert all(map(torch.equal, old.decode(), new.decode()))
         self.caches[self.place] = loaded, ids
-        self.stores.append(loaded._settings.pools)
+        self.stores.append(loaded.state.settings.pools)
 
     @invariant()
     def the_first_layer_holds_each_rows_own_values(self):
@@ -144,7 +144,7 @@ class Caches(RuleBasedStateMachine):
             assert cache.get_seq_length() == ids.shape[1]
             if ids.shape[1]:
                 logits(self.stock, ids, stock_cache := DynamicCache(), logits_to_keep=1)
-                values, projections = stock_cache.layers[0].values, cache._settings.projections
+                values, projections = stock_cache.layers[0].values, cache.state.settings.projections
                 values = values @ projections[0].value_down if projections else values
                 for row in range(len(ids)):
                     history = histories(cache, row)[0]

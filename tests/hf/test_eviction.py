@@ -66,7 +66,7 @@ def test_steps_and_later_turns_equal_the_masked_reference(model, policy, amount,
     for seed, tokens in enumerate([100, *[1] * 10, 5, 130, 1]):
         reference.follow(model, prompt(tokens, seed=seed), cache)
         assert cache.stats().tokens_held <= amount.get("budget", 68 + 15 if seed < 12 else 80)
-    assert_no_leaks(cache._settings.pools, cache)
+    assert_no_leaks(cache.state.settings.pools, cache)
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])
@@ -95,7 +95,7 @@ def test_bytes_are_those_of_the_kv_heads_and_the_budget(policy):
     logits(model, prompt(256), cache)
     data = 2 * 2 * 64 * 2 * 64 * 4
     assert data <= cache.nbytes < (1.55 if policy in (kvfold.KVzip, kvfold.PyramidKV) else 1.02) * data
-    assert cache._settings.pools.budget.used <= cache.nbytes
+    assert cache.state.settings.pools.budget.used <= cache.nbytes
 
 
 @every_plain_policy
@@ -245,7 +245,7 @@ def test_policies_compose_with_generation_modes(policy, family, mode):
     assert generate(model, ids, cache, new=20, **mode)[1].isfinite().all()
     evicted = [history.held.mean() for history in histories(cache) if not history.spec.window]
     assert sum(evicted) <= 70 * len(evicted)
-    assert_no_leaks(cache._settings.pools, cache)
+    assert_no_leaks(cache.state.settings.pools, cache)
 
 
 @every_policy

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("family", HYBRIDS)
 
 
 def states(cache):
-    snapshots = [sequence.recurrent.now for sequence in cache._rows.sequences]
+    snapshots = [sequence.recurrent.now for sequence in cache.state.rows.sequences]
     return torch.cat([x.flatten() for now in snapshots for state in now.layers.values() for x in state.row(now.row)])
 
 
@@ -66,11 +66,11 @@ def test_snapshots_are_counted_and_stay_under_their_budget(family):
         sum(shape.nbytes for shape in architecture(model).recurrent.values()),
         fed(model, prompt(500), snapshot_bytes=0),
     )
-    assert unpaged_bytes(bare._rows.sequences) == size
+    assert unpaged_bytes(bare.state.rows.sequences) == size
     cache = kvfold.Cache(model, "exact", snapshot_interval=8, snapshot_bytes=4 * size)
     for part in prompt(500).split(50, 1):
         logits(model, part, cache)
-        assert unpaged_bytes(cache._rows.sequences) <= 5 * size
+        assert unpaged_bytes(cache.state.rows.sequences) <= 5 * size
     assert cache.nbytes == bare.nbytes + 4 * size
     with pytest.raises(kvfold.OutOfPages):
         fed(model, prompt(500), max_bytes=bare.nbytes - 1, snapshot_bytes=0)

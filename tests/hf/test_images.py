@@ -125,7 +125,7 @@ def test_feeds_with_and_without_images_share_steps(kind):
     tokens = [x[0][0, :-1].numpy().astype(np.int32) for x in expected]
     for row in (0, 2):
         tokens[row][:89] = prompts[row].ids[0]
-    sequences = [Sequence(kvfold.Cache(model, "exact")._settings)] * 3
+    sequences = [Sequence(kvfold.Cache(model, "exact").state.settings)] * 3
     for stops in ([70, 5, 77], [89, 89, 90], [90, 90]):
         feeds = [
             Feed(x, ids[x.length : stop].tobytes()) for x, ids, stop in zip(sequences, tokens, stops, strict=False)

@@ -85,7 +85,7 @@ def test_it_loses_less_than_eviction_alone(family, format, dtype, monkeypatch):
     plain = read(model, ids, kvfold.AttentionMatching(0.75), format)
     assert not any(history.dense_biases().any() for history in histories(plain))
     assert divergence(model, ids, fitted) < 0.9 * divergence(model, ids, plain)
-    assert_no_leaks(fitted._settings.pools, fitted)
+    assert_no_leaks(fitted.state.settings.pools, fitted)
 
 
 @pytest.mark.parametrize("spoiled", [50.0, float("nan")])
@@ -160,7 +160,7 @@ def test_a_budget_bounds_the_pages_and_the_reference_queries(monkeypatch):
     room = read(model, prompt(2 * 192 + 128), None).nbytes
     monkeypatch.setattr(refit, "fit_head", lambda *x: counts.append(len(x[3].vectors)) or fit.fit_head(*x))
     cache = read(model, prompt(900), kvfold.AttentionMatching(budget=192))
-    assert cache._settings.pools.budget.peak <= room
+    assert cache.state.settings.pools.budget.peak <= room
     assert cache.stats().tokens_held <= 192
     assert 0 < max(counts) <= 512
 

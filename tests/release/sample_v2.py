@@ -20,7 +20,7 @@ def write_sample(data):
     model, (ids, mask) = outlying_model(), padded_rows()
     cache = kvfold.Cache(model, ("int4", "int2"), evict=kvfold.KeyDiff(0.25))
     kvfold.prefill(model, ids[:, :80], cache, attention_mask=mask[:, :80])
-    sequences = cache._rows.sequences
+    sequences = cache.state.rows.sequences
     for row, sequence in enumerate(sequences):
         (history,) = sequence.histories
         biases = torch.arange(history.held.max()).expand(len(history.held), -1) % 7 / 2 - 1

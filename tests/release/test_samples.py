@@ -53,7 +53,7 @@ def test_version_2_with_int2_gains_and_biases(tmp_path):
         assert {"layers.0.key_gains", "layers.0.has_biases", "token_ids"} <= set(file.keys())
     cache = kvfold.Cache.load(path, model)
     assert cache.stats().format == "int4 keys and int2 values"
-    assert cache._rows.sequences[1].token_ids.tolist() == ids[1, 21:80].tolist()
+    assert cache.state.rows.sequences[1].token_ids.tolist() == ids[1, 21:80].tolist()
     cache.save(tmp_path / "again")
     expected = torch.tensor(json.loads((DATA / "cache-v2-logits.json").read_text()))
     for each in (cache, kvfold.Cache.load(tmp_path / "again", model, backend="torch")):

@@ -42,7 +42,7 @@ class OnModel:
     def __init__(self, family, action, **options):
         self.model, self.action = pair(family)[1], action
         self.base = kvfold.prefill(self.model, prompt(80), kvfold.Cache(self.model, "int4", **options))
-        self.pools = self.base._settings.pools
+        self.pools = self.base.state.settings.pools
 
     def __call__(self):
         self.cache = self.base.fork()
@@ -53,7 +53,7 @@ class OnModel:
         self.action(self.model, self.cache)
 
     def state(self):
-        sequences = self.cache._rows.sequences
+        sequences = self.cache.state.rows.sequences
         pages = [x.flatten() for row in sequences for history in row.histories for x in history.decode()]
         states = [x.flatten() for row in sequences if row.recurrent for x in row.recurrent.tensors()]
         return torch.cat([*pages, *states, *(torch.tensor(row.token_ids) for row in sequences)])

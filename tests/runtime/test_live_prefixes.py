@@ -14,7 +14,7 @@ TEXTS = st.tuples(st.sampled_from("ab"), st.lists(st.integers(1, 2), min_size=1,
 
 @given(st.lists(TEXTS, max_size=8), TEXTS)
 def test_it_finds_the_longest_prefix_under_the_same_key(added, wanted):
-    settings, index, (key, tokens) = kvfold.Cache(models.pair("llama")[1])._settings, LivePrefixes(), wanted
+    settings, index, (key, tokens) = kvfold.Cache(models.pair("llama")[1]).state.settings, LivePrefixes(), wanted
     for other, ids in added:
         index.add(other, Sequence(settings, ids=encode_ids(ids)))
     starts = (ids[:count] for other, ids in added if other == key for count in range(len(ids) + 1))
@@ -29,6 +29,6 @@ def test_the_least_recently_used_go_first():
     caches = [kvfold.prefill(model, prompt, empty.fork()) for prompt in prompts]
     index = LivePrefixes(max_bytes=2 * caches[0].nbytes)
     for cache in caches:
-        index.add(None, cache._rows.sequences[0])
+        index.add(None, cache.state.rows.sequences[0])
         index.find(None, prompts[0].numpy())
     assert [index.find(None, prompt.numpy(), 20) is not None for prompt in prompts] == [True, False, True]

@@ -210,7 +210,7 @@ def test_a_long_prompt_holds_up_neither_answers_nor_a_short_prompt():
 def test_a_step_of_two_rows_may_want_only_its_last_logits():
     """Gemma 4 has a short cut for that, which suits one row."""
     stock_model, model = models.pair("gemma4_text")
-    empty = Sequence(kvfold.Cache(model, "exact")._settings)
+    empty = Sequence(kvfold.Cache(model, "exact").state.settings)
     logits, _ = run_feeds(model, [Feed(empty, encode_ids(tokens(count))) for count in (5, 9)], [13])
     models.assert_close(logits[0], models.logits(stock_model, models.prompt(9))[0, -1])
 

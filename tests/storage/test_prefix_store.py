@@ -100,13 +100,13 @@ def test_only_what_is_new_is_stored(model, folder):
 def test_live_caches_share_pages_and_the_store_holds_none(model, folder):
     store, ids = PrefixStore(folder), prompt(1000)
     first = store.prefill(model, ending(ids, 1))
-    expected, budget = continuation(model, first), first._settings.pools.budget
+    expected, budget = continuation(model, first), first.state.settings.pools.budget
     before = budget.used
     for path in files(folder):
         path.unlink()
     second = store.prefill(model, ending(ids, 2))
     assert second.stats().reused_tokens == 1000
-    assert second._settings.pools.budget is budget
+    assert second.state.settings.pools.budget is budget
     assert budget.used < 1.1 * before
     assert torch.equal(continuation(model, first), expected)
     assert reused(folder, model, ending(ids, 2)) == 1019

@@ -87,8 +87,8 @@ def test_padded_rows_keep_sharing_their_pages(family, path):
     cache.batch_repeat_interleave(3)
     cache.save(path)
     loaded, ids, mask = Cache.load(path, model), ids.repeat_interleave(3, 0), mask.repeat_interleave(3, 0)
-    assert sum(x.allocator.collect() for x in loaded._settings.pools.by_kind.values()) == sum(
-        x.allocator.collect() for x in cache._settings.pools.by_kind.values()
+    assert sum(x.allocator.collect() for x in loaded.state.settings.pools.by_kind.values()) == sum(
+        x.allocator.collect() for x in cache.state.settings.pools.by_kind.values()
     )
     assert torch.equal(*(generate(model, ids, x, mask, do_sample=True)[1] for x in (loaded, cache)))
 
@@ -113,7 +113,7 @@ def test_no_stale_byte_reaches_the_file(format, width, tmp_path):
     for stale in (0x00, 0x55):
         cache = filled(model, 90, format=format)
         keeper = cache.fork()  # holds the slabs open
-        for pool in cache._settings.pools.by_kind.values():
+        for pool in cache.state.settings.pools.by_kind.values():
             pool.memory.slab(0).data.fill_(stale)
         cache.reset()
         kvfold.prefill(model, prompt(150), cache).save(tmp_path / "file")
@@ -202,7 +202,7 @@ def test_a_file_that_could_not_be_loaded_is_not_written(model, path, monkeypatch
 
 def test_biases_are_saved_though_only_some_rows_have_them(model, path, tmp_path):
     cache = kvfold.prefill(model, prompt(150, 2), Cache(model, "int4", evict=kvfold.KeyDiff(0.5)))
-    plain, sequences = continuation(model, cache), cache._rows.sequences
+    plain, sequences = continuation(model, cache), cache.state.rows.sequences
     (history,), pools = sequences[1].histories, sequences[1].settings.pools
     sequences[1] = sequences[1].grouped([refit(history, pools, torch.randn(4, history.held.max()))[0]])
     expected = continuation(model, cache)

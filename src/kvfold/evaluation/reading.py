@@ -11,6 +11,7 @@ from kvfold.cache.sequence import unpaged_bytes
 from kvfold.hf.attaching.steps import replayed
 from kvfold.hf.caching.cache import Cache
 from kvfold.hf.caching.prefill import prefill
+from kvfold.hf.caching.state import CacheState
 from kvfold.policies import ReplayPolicy
 from kvfold.setting import Setting
 from kvfold.storage.cache_file import Rows
@@ -21,18 +22,18 @@ class Read(NamedTuple):
     peak_nbytes: int
 
 
-class _Watched(Cache):
+class _Watched(CacheState):
     """Counts what lies outside pages too, and can stop before the last compaction of a prefill."""
 
     stops_short = False
     most_unpaged = 0
 
-    def _publish(self, new: list[Rows], undo: list[Rows] | None = None, compress: bool = True) -> None:
-        if self._chunks is not None:
-            new[0] = new[0]._replace(sequences=[replayed(self._model(), x) for x in new[0].sequences])
+    def publish(self, new: list[Rows], undo: list[Rows] | None = None, compress: bool = True) -> None:
+        if self.chunks is not None:
+            new[0] = new[0]._replace(sequences=[replayed(self.model(), x) for x in new[0].sequences])
             self.most_unpaged = max(self.most_unpaged, unpaged_bytes(new[0].sequences))
-            compress = compress and not (self.stops_short and self._chunks[0].is_last)
-        super()._publish(new, undo, compress)
+            compress = compress and not (self.stops_short and self.chunks[0].is_last)
+        super().publish(new, undo, compress)
 
 
 def replays(setting: Setting) -> bool:
@@ -55,18 +56,21 @@ def read_family(
 
     KVzip can also follow attention matching in a family, since their replay gives the same scores.
     """
-    first = _Watched(model, **family[0].cache_options(tokenizer), **options)
-    first.stops_short = len(family) > 1
+    first = Cache(model, **family[0].cache_options(tokenizer), **options)
+    first.state = watched = _Watched(model, first.state.settings)
+    watched.stops_short = len(family) > 1
     ids, mask = left_padded(prompts)
     prefill(model, ids, first, attention_mask=mask, progress=False)
-    peak = first._settings.pools.budget.peak + first.most_unpaged
+    peak = watched.settings.pools.budget.peak + watched.most_unpaged
     if len(family) == 1:
         return [Read(first, max(peak, first.nbytes))]
     reads = []
     for setting in family:
         cache = first.fork()
-        cache._settings = settings = replace(first._settings, evict=setting.cache_options(tokenizer)["evict"])
-        cache._publish([first._rows._replace(sequences=[x._replace(settings=settings) for x in first._rows.sequences])])
+        cache.state.settings = settings = replace(first.state.settings, evict=setting.cache_options(tokenizer)["evict"])
+        cache.state.publish(
+            [watched.rows._replace(sequences=[x._replace(settings=settings) for x in watched.rows.sequences])]
+        )
         # On its own, it would hold one layer's new pages beside the old.
         reads.append(Read(cache, peak + cache.nbytes // len(settings.compressed)))
     return reads

@@ -34,7 +34,10 @@ class Sizer:
         if setting.evict is None and setting.prune is None:
             return size, size + peak - stats.nbytes
         # Until the policies act, tokens are held as if there were none.
-        settings, geometries = self._bench.new_cache(setting)._settings, attachment_of(self._bench.model).geometries
+        settings, geometries = (
+            self._bench.new_cache(setting).state.settings,
+            attachment_of(self._bench.model).geometries,
+        )
         policy, held = settings.evict, tokens
         if policy and policy.budget:
             held = min(
@@ -77,7 +80,7 @@ class Sizer:
 
 def _snapshot_bytes(bench: Bench, setting: Setting, tokens: int) -> int:
     """A hybrid model's snapshots of recurrent state follow tokens seen, and only up to their budget."""
-    rule = bench.new_cache(setting)._settings.snapshots
+    rule = bench.new_cache(setting).state.settings.snapshots
     return rule.row_bytes * min(rule.capacity(1), tokens // rule.stride(1, tokens) + 1)
 
 

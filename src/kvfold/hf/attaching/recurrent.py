@@ -42,7 +42,7 @@ class _Convolution(_StandIn):
         if not isinstance(cache, PassCache):
             return self.original(conv1d, hidden_states, cache, layer_idx, **options)
         taps, tokens = conv1d.weight[:, 0].T.float().contiguous(), hidden_states.shape[2]
-        forward, inputs = cache._running(), hidden_states.mT
+        forward, inputs = cache.running_pass(), hidden_states.mT
         state = forward.piece_state
         earlier = inputs.new_zeros(len(inputs), len(taps) - 1, inputs.shape[2]) if state is None else state.convolution
         forward.piece_inputs = torch.cat([earlier, inputs], 1)
@@ -84,7 +84,7 @@ def _forward_in_pieces(
     """The layer sees only real tokens, and rows with equally many run together."""
     if not isinstance(cache, PassCache):
         return stock(hidden_states, cache=cache, attention_mask=attention_mask, **options)
-    forward = cache._running()
+    forward = cache.running_pass()
     assert forward.step.recurrent is not None
     packing, pieces = forward.packing, forward.step.recurrent.pieces
     tokens = (hidden_states if packing is None else packing.pack(hidden_states)).flatten(0, 1)

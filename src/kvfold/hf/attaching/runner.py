@@ -26,7 +26,7 @@ class Runner:
             raise UnsupportedModel("The engine cannot run activated LoRA or prompt tuning. Use generate() for those.")
         if not self.model.can_generate():
             raise UnsupportedModel(f"{type(self.model).__name__} has no language head. Load a causal language model.")
-        self.settings = Cache.from_setting(model, setting, tokenizer)._settings
+        self.settings = Cache.from_setting(model, setting, tokenizer).state.settings
         self.generation_config = self.model.generation_config
         self.end_tokens = end_tokens(self.model)
         self.vocabulary: int = text_config(model).vocab_size

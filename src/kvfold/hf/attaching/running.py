@@ -14,7 +14,6 @@ from kvfold.cache.settings import Architecture
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.caching.padding import Packing
 from kvfold.hf.internals import CacheLayerMixin, DummyLayer, LinearAttentionLayer
-from kvfold.runtime.feed import Drafting
 from kvfold.runtime.recurrent import Piece
 from kvfold.runtime.step import Step
 
@@ -32,6 +31,7 @@ class ForwardPass:
         self.updated: set[int] = set()
         self.linear: LinearKernel | None = None
         self.runner: Any = None  # a `NativePass`, if layers may run natively
+        self.ran: tuple[str | None, str | None] = None, None  # what ran it, and why not all of it was native
         self.piece: Piece | None = None  # that a recurrent layer is running, with its state and convolution inputs
         self.piece_state: Any = None
         self.piece_inputs: Any = None
@@ -90,8 +90,7 @@ class TracedLength(NamedTuple):
 class PassCache(transformers.Cache):
     """The part of a cache that a model calls. It holds nothing, and answers from the running pass."""
 
-    _drafting = Drafting()
-    _ran: tuple[str | None, str | None] = None, None  # what ran the last pass, and why not all of it was native
+    records_past = False  # whether assisted decoding may crop it
 
     def __init__(self, model: Architecture) -> None:
         self._architecture, owner = model, weakref.proxy(self)  # weak, so that dropping a cache frees it at once
@@ -116,23 +115,23 @@ class PassCache(transformers.Cache):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Tokens seen, not tokens held: positions come from this."""
-        forward = self._running()
+        forward = self.running_pass()
         return forward.columns + (forward.shape[1] if layer_idx in forward.updated else 0)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return PagedLength(self._running().columns + query_length, self._architecture.windows.get(layer_idx, 0)), 0
+        return PagedLength(self.running_pass().columns + query_length, self._architecture.windows.get(layer_idx, 0)), 0
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        state = self._running().piece_state
+        state = self.running_pass().piece_state
         return None if state is None else state.matrix
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        piece = self._running().piece
+        piece = self.running_pass().piece
         return 0 if piece is None else piece.drafts
 
     def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Any:
         forward, states = (
-            self._running(),
+            self.running_pass(),
             recurrent_states if isinstance(recurrent_states, list) else [recurrent_states],
         )
         if forward.piece is not None:
@@ -140,10 +139,10 @@ class PassCache(transformers.Cache):
         return states[-1]
 
     @property
-    def _is_running(self) -> bool:
+    def is_running(self) -> bool:
         return running.forward is not None and running.forward.cache is self
 
-    def _running(self) -> ForwardPass:
+    def running_pass(self) -> ForwardPass:
         if running.forward is None or running.forward.cache is not self:
             raise InvalidInput(NOT_ATTACHED)
         return running.forward
@@ -164,14 +163,11 @@ class _PagedLayer(CacheLayerMixin):
 
     @property
     def record_past(self) -> bool:
-        return bool(self._cache._drafting.may_crop)
+        return bool(self._cache.records_past)
 
     @record_past.setter
     def record_past(self, value: bool) -> None:
-        if value:
-            self._cache.activate_past_recording()
-        else:
-            self._cache._drafting = Drafting()
+        self._cache.records_past = value
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Pages are taken as tokens arrive."""

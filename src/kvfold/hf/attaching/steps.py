@@ -116,7 +116,7 @@ def run_pass(model: PreTrainedModel, forward: ForwardPass, call: Callable[[], Re
             attachment.native = current(attachment.native, model, backend.decoder)
             forward.runner = NativePass(attachment.native, backend.decoder)
     result = forward.run(call)
-    forward.cache._ran = forward.runner.outcome() if forward.runner else ("transformers", reason)
+    forward.ran = forward.runner.outcome() if forward.runner else ("transformers", reason)
     return result
 
 
@@ -131,7 +131,7 @@ def run_decoding(
         columns, reason = torch.full((), forward.columns, device=inputs["input_ids"].device), "The model is compiled."
         output = run_traced(forward, stock, inputs, columns, tracer)
     if output is not None:
-        forward.cache._ran = "transformers", reason
+        forward.ran = "transformers", reason
     return output
 
 

@@ -63,7 +63,7 @@ class AutomaticCache:
 
     def memory_for(self, model: Any) -> _Memory:
         memory, conditions = self._memory, (model.device, model.dtype)
-        if memory is None or memory.conditions != conditions or memory.empty._outer_model() is not model:
+        if memory is None or memory.conditions != conditions or memory.empty.state.outer_model() is not model:
             memory = self._memory = _Memory(conditions, Cache(model, **self._options), LivePrefixes())
         return memory
 
@@ -79,7 +79,7 @@ class AutomaticCache:
         if (prompts := _reusable(model, cache, given)) is None:
             return generate(model, stock, *args, **kwargs)
         try:
-            cache._rows = self._read(model, memory, prompts)
+            cache.state.rows = self._read(model, memory, prompts)
             output = generate(model, stock, *args, **kwargs)
             _keep_answers(memory.prefixes, prompts, cache)
         finally:
@@ -101,10 +101,10 @@ class AutomaticCache:
     def _read_row(self, model: Any, memory: _Memory, ids: Tensor, prompts: _Prompts) -> Rows:
         cache, key, media = memory.empty.fork(), prompts.keys[0], prompts.media
         tokens = (ids[0].cpu().numpy() if media is None else media.ids[0, : ids.shape[1]]).astype("<i8")
-        shortest = shortest_usable(cache._settings, len(tokens))
+        shortest = shortest_usable(cache.state.settings, len(tokens))
         found, shared = memory.prefixes.find(key, tokens, shortest), memory.prefixes.longest_match(key, tokens)
         document = None
-        if cache._settings.compressed and shortest < len(tokens):
+        if cache.state.settings.compressed and shortest < len(tokens):
             # What two prompts share is a document. Compressed on its own, it serves every later question.
             shared = max(shared, self._store._longest_match(key, tokens) if self._store else 0)
             if max(shortest, DOCUMENT_TOKENS + (found.length if found else 0)) <= shared < len(tokens):
@@ -112,10 +112,10 @@ class AutomaticCache:
                 found = document.sequences[0]
         for sequence in read_rest(model, cache, ids, media, tokens, prompts.keys, self._store, found, shared):
             memory.prefixes.add(key, sequence, is_boundary=True)
-        return cache._rows if document is None else cache._rows._replace(reused=document.reused)
+        return cache.state.rows if document is None else cache.state.rows._replace(reused=document.reused)
 
     def _trim(self, memory: _Memory) -> None:
-        prefixes, pools = memory.prefixes, memory.empty._settings.pools
+        prefixes, pools = memory.prefixes, memory.empty.state.settings.pools
         while len(prefixes) > _MOST_PREFIXES:
             prefixes.drop_oldest()
         # The pools' count is quick, but includes the caches that callers hold.
@@ -147,7 +147,7 @@ def _reusable(model: Any, cache: Cache, given: Mapping[str, Any]) -> _Prompts | 
         return None
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == ids.shape):
         return None
-    (rows, width), settings, tokens = ids.shape, cache._settings, ids.cpu().numpy()
+    (rows, width), settings, tokens = ids.shape, cache.state.settings, ids.cpu().numpy()
     real = inferred_mask(model, tokens, given) if mask is None else mask.bool().cpu().numpy()
     if not real[:, -1].all() or real.sum(1).min() < 2 or (rows > _FEW_ROWS and width <= _SHORT_PROMPT):
         return None
@@ -169,7 +169,7 @@ def _reusable(model: Any, cache: Cache, given: Mapping[str, Any]) -> _Prompts | 
 
 def _keep_answers(prefixes: LivePrefixes, prompts: _Prompts, cache: Cache) -> None:
     """The next turn of a chat begins with them."""
-    rows, settings = cache._rows, cache._settings
+    rows, settings = cache.state.rows, cache.state.settings
     is_steady = settings.model.can_continue(prompts.real.shape[1] - 1, rows.columns)
     if is_steady and not settings.compressed and len(rows.sequences) == len(prompts.real):
         for sequence in rows.sequences:

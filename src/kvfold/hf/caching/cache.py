@@ -1,7 +1,5 @@
 """The cache that transformers sees: a list of sequences, dressed as a padded batch."""
 
-import warnings
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -9,27 +7,23 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from kvfold.cache.options import FP8Scales
 from kvfold.cache.pools import Pools
-from kvfold.cache.sequence import total_bytes, unpaged_bytes
 from kvfold.cache.settings import Settings
 from kvfold.checks import whole_number
-from kvfold.errors import CacheFileError, InvalidInput, OutOfPages
+from kvfold.errors import CacheFileError, InvalidInput
 from kvfold.formats import Format, parse_format
 from kvfold.hf.attaching.running import PassCache
-from kvfold.hf.attaching.steps import attachment_of, replayed
 from kvfold.hf.caching.padding import crop_rows, select_rows
+from kvfold.hf.caching.state import CacheState
 from kvfold.hf.caching.stats import CacheStats, describe
 from kvfold.hf.identity import describe_model, model_difference
-from kvfold.hf.images.media import MediaPrompt
-from kvfold.hf.model import architecture, input_device, layer_devices, pretrained_modules, refuse_prefix_tuning
+from kvfold.hf.model import architecture, layer_devices
 from kvfold.hf.weights.checkpoint import checkpoint_scales
 from kvfold.hf.weights.gains import key_gains
 from kvfold.policies import Policy, ThinK
-from kvfold.runtime.compression import apply_changes, plan_changes
-from kvfold.runtime.feed import Chunk, Drafting
+from kvfold.runtime.feed import Drafting
 from kvfold.setting import Setting
 from kvfold.storage import cache_file
 from kvfold.storage.cache_file import Rows
@@ -44,13 +38,6 @@ class Cache(PassCache):
     A forward pass or a method that raises leaves the cache as it was. One thread uses a cache at a
     time; its forks can be used by other threads meanwhile.
     """
-
-    # Names that begin with an underscore are private towards users, and not towards the rest of this package.
-    _rows = Rows([])  # replacing this is the only way to change a cache
-    _undo: Rows | None = None  # what a failure goes back to, while generate() has rewound the cache and run no pass
-    _chunks: list[Chunk] | None = None  # for each row, during a prefill
-    _prompt_columns = 0  # during generate(): the columns after these are its own
-    _media: MediaPrompt | None = None  # the prompt that is being read, if it has images
 
     def __init__(
         self,
@@ -86,42 +73,44 @@ class Cache(PassCache):
         return cls(model, **setting_options(setting, tokenizer, options))
 
     def _bind(self, model: nn.Module, settings: Settings) -> None:
-        refuse_prefix_tuning(model)
-        modules = pretrained_modules(model)
-        self._settings, self._backend = settings, settings.pools.backend(input_device(modules[0]))
-        self._models, self._outer_model = weakref.WeakSet(modules), weakref.ref(modules[0])
+        self.state = CacheState(model, settings)
         super().__init__(settings.model)
 
     @property
     def nbytes(self) -> int:
         """Every byte that the cache holds, but for the token ids. Pages that it shares with a fork count in both."""
-        self._settings.pools.release()
-        return _bytes_of(self._rows)
+        return self.state.nbytes
 
     def stats(self) -> CacheStats:
-        return describe(self._settings, self._rows, self.nbytes, self._backend.name, self._ran)
+        return describe(self.state.settings, self.state.rows, self.nbytes, self.state.backend.name, self.state.ran)
 
     def held_positions(self, layer: int, row: int = 0) -> list[Tensor]:
         """For each KV head of a layer, the places among the row's real tokens of those that it holds."""
-        layer, sequences = whole_number("layer", layer, 0, self._settings.model.layers - 1), self._rows.sequences
+        layer, sequences = (
+            whole_number("layer", layer, 0, self.state.settings.model.layers - 1),
+            self.state.rows.sequences,
+        )
         history = sequences[whole_number("row", row, 0, len(sequences) - 1)].history(layer) if sequences else None
         return [head[head >= 0] for head in torch.from_numpy(history.dense_positions()).long()] if history else []
 
     def fork(self) -> "Cache":
         """An independent cache that shares this one's pages until either is written to, and its byte limit."""
         fork = object.__new__(type(self))
-        vars(fork).update(vars(self), _undo=None, _prompt_columns=0, _chunks=None, _media=None)
-        PassCache.__init__(fork, self._settings.model)
+        vars(fork).update(vars(self), state=self.state.fork())
+        PassCache.__init__(fork, self.state.settings.model)
         return fork
 
     def save(self, path: Path | str) -> None:
         """Writes the cache, as it is, to one safetensors file. The file appears whole or not at all."""
-        contents, settled = Contents({"model": describe_model(self._model())}), self.fork()
-        settled._publish([self._rows])
-        contents.manifest["drafting"] = {"may_crop": self._drafting.may_crop, "most_tokens": self._drafting.most}
-        cache_file.add_settings(contents, self._settings)
-        cache_file.add_rows(contents, self._settings, settled._rows)
-        cache_file.add_tokens(contents, settled._rows.sequences)
+        contents, settled = Contents({"model": describe_model(self.state.model())}), self.fork()
+        settled.state.publish([self.state.rows])
+        contents.manifest["drafting"] = {
+            "may_crop": self.state.drafting.may_crop,
+            "most_tokens": self.state.drafting.most,
+        }
+        cache_file.add_settings(contents, self.state.settings)
+        cache_file.add_rows(contents, self.state.settings, settled.state.rows)
+        cache_file.add_tokens(contents, settled.state.rows.sequences)
         cache_file.write_cache_file(path, contents)
 
     @classmethod
@@ -145,11 +134,11 @@ class Cache(PassCache):
                 raise CacheFileError(f"{path} was saved with another model: {difference}. Load it with that model.")
             policy = read_policy(str(path), manifest["settings"]["evict"], evict, tokenizer)
             cache._bind(model, cache_file.read_settings(contents, shape, pools, policy))
-            cache._rows = cache_file.read_rows(contents, cache._settings, layer_devices(model))
+            cache.state.rows = cache_file.read_rows(contents, cache.state.settings, layer_devices(model))
             most = manifest["drafting"]["most_tokens"]
             most = None if most is None else whole_number("most_tokens", most, 0)
-            cache._drafting = Drafting(bool(manifest["drafting"]["may_crop"]), most)
-        cache._check_limit(cache._rows)
+            cache.state.drafting = Drafting(bool(manifest["drafting"]["may_crop"]), most)
+        cache.state.check_limit(cache.state.rows)
         return cache
 
     def __copy__(self) -> "Cache":
@@ -165,13 +154,13 @@ class Cache(PassCache):
         return f"kvfold.Cache({self.stats()})"
 
     def reset(self) -> None:
-        self._rows, self._drafting = Rows([]), Drafting()
+        self.state.rows, self.state.drafting = Rows([]), Drafting()
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last tokens. As in transformers, the count is zero or negative."""
-        columns = self._rows.columns
-        self._publish(
-            [crop_rows(self._rows, columns + whole_number("The count for crop", tokens_to_remove, -columns, 0))]
+        columns = self.state.rows.columns
+        self.state.publish(
+            [crop_rows(self.state.rows, columns + whole_number("The count for crop", tokens_to_remove, -columns, 0))]
         )
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -179,10 +168,10 @@ class Cache(PassCache):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         repeats = whole_number("repeats", repeats, 1)
-        self.batch_select_indices(torch.arange(len(self._rows.sequences)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.state.rows.sequences)).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if not (count := len(self._rows.sequences)):
+        if not (count := len(self.state.rows.sequences)):
             return
         try:
             chosen = np.arange(count)[torch.as_tensor(indices).cpu().numpy()]
@@ -190,85 +179,37 @@ class Cache(PassCache):
             raise InvalidInput(f"Cannot select those of the cache's {count} rows: {error}") from error
         if chosen.ndim != 1 or not len(chosen):
             raise InvalidInput("Select rows with a vector of at least one index. To remove all of them, use reset().")
-        self._publish([select_rows(self._rows, chosen.tolist())])
+        self.state.publish([select_rows(self.state.rows, chosen.tolist())])
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 16, **kwargs: Any) -> None:
         """Announces drafts: the policies then wait for the `crop` that accepts them."""
         most = whole_number("recurrent_states_to_keep", recurrent_states_to_keep, 0)
-        self._rows, self._drafting = self._rows._replace(drafted=0), Drafting(True, most)
+        self.state.rows, self.state.drafting = self.state.rows._replace(drafted=0), Drafting(True, most)
+
+    @property
+    def records_past(self) -> bool:  # type: ignore[override]
+        return self.state.drafting.may_crop
+
+    @records_past.setter
+    def records_past(self, value: bool) -> None:
+        if value:
+            self.activate_past_recording()
+        else:
+            self.state.drafting = Drafting()
 
     @property
     def batch_size(self) -> int:
-        return len(self._rows.sequences) or -1
+        return len(self.state.rows.sequences) or -1
 
     @property
     def is_initialized(self) -> bool:
-        return self._rows.columns > 0
+        return self.state.rows.columns > 0
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return super().get_seq_length(layer_idx) if self._is_running else self._rows.columns
+        return super().get_seq_length(layer_idx) if self.is_running else self.state.rows.columns
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return super().get_recurrent_states_to_keep() if self._is_running else self._drafting.most or 0
-
-    def _model(self) -> PreTrainedModel:
-        if (model := self._outer_model()) is None:
-            raise InvalidInput("The cache's model is gone, and this needs it. Keep the model for as long as the cache.")
-        return model
-
-    def _check_model(self, model: PreTrainedModel) -> None:
-        if self._outer_model() is None and any(child in self._models for child in model.children()):
-            self._outer_model = weakref.ref(model)  # a bound method has brought the model back
-            self._models.add(model)
-        if model not in self._models:
-            raise InvalidInput("This cache was made for another model. Make one with kvfold.Cache(model).")
-        attachment_of(model)
-
-    def _publish(self, new: list[Rows], undo: list[Rows] | None = None, compress: bool = True) -> None:
-        """Lets the policies act on the one entry of `new`, and makes it the cache's.
-
-        It is taken out of the list so that no caller keeps its old pages alive. `undo` is emptied if the caller's
-        way back has to be given up for want of room.
-        """
-        rows, due = new.pop(), {}
-        if compress and any(sequence.pending for sequence in rows.sequences):
-            rows = rows._replace(sequences=[*rows.sequences])
-            for row in range(len(rows.sequences)):
-                if (pending := rows.sequences[row].pending) and pending.replayed:
-                    rows.sequences[row] = replayed(self._model(), rows.sequences[row])
-                rows.sequences[row], due[row] = plan_changes(rows.sequences[row])
-        is_longer = rows.columns > self._rows.columns
-        if self._chunks is not None:
-            self._rows = rows  # prefill can undo this, so each layer's old pages go before the next takes any
-        has_room = True
-        try:
-            for row, changes in due.items():
-                apply_changes(rows.sequences, row, changes)
-        except OutOfPages:
-            if self._chunks is not None or not self._rows.columns:
-                raise
-            has_room = False  # the traceback holds the old pages until this block ends
-        if has_room:
-            if is_longer:
-                self._check_limit(rows)
-            self._rows = rows
-        else:
-            self._rows, self._undo, (undo or [])[:] = rows, None, []
-            try:
-                for row, changes in due.items():
-                    apply_changes(rows.sequences, row, changes)
-            except OutOfPages as error:
-                warnings.warn(
-                    f"There was no room to compress the cache, so it is above its target. {error}", stacklevel=2
-                )
-
-    def _check_limit(self, rows: Rows) -> None:
-        """The pools count pages as they are taken. This adds recurrent state and the policies' records."""
-        limit = self._settings.pools.budget.limit
-        if limit is not None and unpaged_bytes(rows.sequences) and (size := _bytes_of(rows)) > limit:
-            raise OutOfPages(
-                f"The cache needs {size:,} bytes, and max_bytes is {limit:,}. Raise it, or use a smaller format."
-            )
+        return super().get_recurrent_states_to_keep() if self.is_running else self.state.drafting.most or 0
 
 
 def setting_options(setting: str | Setting, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -280,7 +221,3 @@ def setting_options(setting: str | Setting, tokenizer: Any, options: Mapping[str
     if twice := sorted(chosen.keys() & options.keys()):
         raise InvalidInput(f"The setting {parsed} decides {twice[0]} already. Leave out {twice[0]}=.")
     return chosen | dict(options)
-
-
-def _bytes_of(rows: Rows) -> int:
-    return total_bytes(rows.sequences) + (0 if rows.padding is None else rows.padding.nbytes)

@@ -61,7 +61,7 @@ def _leave_graph(model: PreTrainedModel, stock: Method, args: Any, kwargs: Any) 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _plan_outside(callback: Any, model: PreTrainedModel, stock: Method, args: Any, kwargs: Any) -> Any:
     cache = find_cache(args, kwargs)
-    if cache is None or cache._is_running:
+    if cache is None or cache.is_running:
         return forward(model, stock, *args, **kwargs)
     return _all_or_nothing(model, cache, stock, args, kwargs, resuming(callback))
 
@@ -70,12 +70,12 @@ def _plan_outside(callback: Any, model: PreTrainedModel, stock: Method, args: An
 def _all_or_nothing(
     model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, tracer: Tracer | None
 ) -> Any:
-    undo = [cache._undo or cache._rows] if cache._chunks is None else []
+    undo = [cache.state.undo or cache.state.rows] if cache.state.chunks is None else []
     try:
         return _run(model, cache, stock, args, kwargs, undo, tracer)
     except BaseException as error:
         if undo:
-            cache._rows = undo[0]
+            cache.state.rows = undo[0]
         forget_locals(error)
         raise
 
@@ -85,19 +85,23 @@ def _run(
 ) -> Any:
     inputs = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs if args else kwargs
     refuse_tracing()
-    cache._check_model(model)
-    cache._publish([cache._rows], undo)
+    cache.state.check_model(model)
+    cache.state.publish([cache.state.rows], undo)
     rows, tokens, real = _read_inputs(cache, inputs)
-    if (most := cache._drafting.most) is not None and rows.drafted > max(most, 1):
-        cache._drafting = cache._drafting._replace(most=None)  # no crop has come, so these are no drafts
-    is_draft = cache._drafting.most is not None
+    if (most := cache.state.drafting.most) is not None and rows.drafted > max(most, 1):
+        cache.state.drafting = cache.state.drafting._replace(most=None)  # no crop has come, so these are no drafts
+    is_draft = cache.state.drafting.most is not None
     _check_length(model, rows, tokens, real, tokens > 1 and not (is_draft and rows.columns))
     count, columns = len(rows.sequences), rows.columns
-    media = cache._media if cache._media is not None and cache._media.start <= columns < cache._media.stop else None
+    media = (
+        cache.state.media
+        if cache.state.media is not None and cache.state.media.start <= columns < cache.state.media.stop
+        else None
+    )
     if media is not None:
         inputs, args = inputs | media.pass_inputs(columns, tokens, count, inputs), ()
     elif inputs.get("inputs_embeds") is None and media_of(inputs):
-        media = MediaPrompt(cache._outer_model() or model, inputs["input_ids"], inputs, start=columns)
+        media = MediaPrompt(cache.state.outer_model() or model, inputs["input_ids"], inputs, start=columns)
     if attachment_of(model).image_positions and inputs.get("position_ids") is None:
         everything = np.ones((count, tokens), np.bool_) if real is None else real
         starts = [x.length + x.position_shift for x in rows.sequences]
@@ -108,16 +112,17 @@ def _run(
     def use(step: Step) -> Any:
         call = (lambda: stock(*args, **kwargs)) if args else (lambda: stock(**inputs))
         own, output = ForwardPass(cache, step, count, tokens, columns, real), None
-        if (tracer or cache._backend.runs_ahead) and can_trace(own, inputs, padding is not None):
+        if (tracer or cache.state.backend.runs_ahead) and can_trace(own, inputs, padding is not None):
             output = run_decoding(model, own, stock, inputs, tracer)
         output = run_pass(model, own, call) if output is None else output
+        cache.state.ran = own.ran
         new[0].sequences.extend(step.commit())
         return output
 
     output = with_step(model, _feeds(model, cache, rows.sequences, inputs, real, media, columns), use)
     del rows
-    cache._publish(new, undo, compress=not is_draft)
-    cache._undo = None
+    cache.state.publish(new, undo, compress=not is_draft)
+    cache.state.undo = None
     return output
 
 
@@ -126,7 +131,7 @@ def _read_inputs(cache: Cache, inputs: Mapping[str, Any]) -> tuple[Rows, int, Ma
     given = next((x for name in ("input_ids", "inputs_embeds") if (x := inputs.get(name)) is not None), None)
     if not isinstance(given, Tensor) or not has_data(given) or given.ndim < 2:
         raise InvalidInput("A kvfold cache needs input_ids [batch, tokens], or inputs_embeds.")
-    rows, (count, tokens) = cache._rows, given.shape[:2]
+    rows, (count, tokens) = cache.state.rows, given.shape[:2]
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if count == 0 or tokens == 0 or (positions is not None and positions.shape[-1] != tokens):
         raise InvalidInput(f"The input has no new tokens, or positions that do not match them. {_HOW_TO_CONTINUE}")
@@ -134,11 +139,11 @@ def _read_inputs(cache: Cache, inputs: Mapping[str, Any]) -> tuple[Rows, int, Ma
         raise InvalidInput(
             "A kvfold cache takes only a padding mask, [batch, tokens]. For any other mask, use a stock cache."
         )
-    is_generated = tokens == 1 and 0 < cache._prompt_columns <= rows.columns and len(rows.sequences) == count
+    is_generated = tokens == 1 and 0 < cache.state.prompt_columns <= rows.columns and len(rows.sequences) == count
     if is_generated and (mask is None or mask.shape[1] == rows.columns + 1):
         return rows, tokens, None  # generate() has extended what was checked, and reading it would wait for the device
     if not rows.columns or _starts_over(rows, tokens, mask, positions):
-        rows = Rows([Sequence(cache._settings)])
+        rows = Rows([Sequence(cache.state.settings)])
     rows = repeated(rows, count)
     return rows, tokens, None if mask is None else _real_tokens(rows, tokens, mask)
 
@@ -197,18 +202,18 @@ def _feeds(
     media: MediaPrompt | None,
     column: int,
 ) -> list[Feed]:
-    attachment, settings, peers = attachment_of(model), cache._settings, len(sequences)
+    attachment, settings, peers = attachment_of(model), cache.state.settings, len(sequences)
     given: Any = inputs.get("input_ids")
     unread = None
     is_decoding = given is not None and given.shape[1] == 1 and real is None and media is None
-    if is_decoding and (cache._backend.runs_ahead or not given.is_cpu) and column and cache._chunks is None:
+    if is_decoding and (cache.state.backend.runs_ahead or not given.is_cpu) and column and cache.state.chunks is None:
         ids, unread = np.full((peers, 1), UNKNOWN, np.int32), given.clone().unbind()
     else:
         ids = token_ids(inputs)
     if media is not None:
         media.label(ids, column)
     own = list(ids) if real is None else list(map(np.compress, real, ids))
-    chunks: list[Any] = cache._chunks or [None] * peers
+    chunks: list[Any] = cache.state.chunks or [None] * peers
     may_prune = None
     if settings.prune:
         # All rows choose their channels at once, so they wait for one whose prompt has hardly begun.
@@ -217,7 +222,7 @@ def _feeds(
         may_prune = bool(lengths.all() and (is_long := lengths > RECENT_TOKENS).any() and (is_long | has_ended).all())
     ticks = list(real) if real is not None and settings.model.recurrent else [None] * peers
     feeds = [
-        Feed(sequence, new.tobytes(), chunk, cache._drafting, (), marks, peers, may_prune)
+        Feed(sequence, new.tobytes(), chunk, cache.state.drafting, (), marks, peers, may_prune)
         for sequence, new, chunk, marks in zip(sequences, own, chunks, ticks, strict=True)
     ]
     if unread is not None:

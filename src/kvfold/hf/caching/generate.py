@@ -31,7 +31,7 @@ def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if (cache := find_cache(args, kwargs)) is None:
         automatic = getattr(vars(model).get(ATTACHMENT), "automatic", None)
         return stock(*args, **kwargs) if automatic is None else automatic.generate(model, stock, args, kwargs)
-    cache._check_model(model)
+    cache.state.check_model(model)
     refuse_prefix_tuning(getattr(model.prepare_inputs_for_generation, "__self__", None))
     # A checkpoint may be saved with use_cache=False, under which every step would read the whole prompt.
     if (config := kwargs.get("generation_config")) is not None and "use_cache" not in kwargs:
@@ -39,23 +39,28 @@ def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
         config.use_cache = True
     else:
         kwargs["use_cache"] = True
-    drafting = cache._drafting  # assisted decoding announces drafts, and never their end
+    drafting = cache.state.drafting  # assisted decoding announces drafts, and never their end
     try:
         prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        cache._undo, cache._media = cache._rows, media_prompt(model, prompt, kwargs)
+        cache.state.undo, cache.state.media = cache.state.rows, media_prompt(model, prompt, kwargs)
         _rewind(model, cache, prompt, kwargs)
         given = next(
             (x for x in (kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), prompt) if x is not None), None
         )
         is_stock_loop = isinstance(given, Tensor) and given.ndim > 1 and kwargs.get("custom_generate") is None
-        cache._prompt_columns = given.shape[1] if is_stock_loop and given is not None else 0
+        cache.state.prompt_columns = given.shape[1] if is_stock_loop and given is not None else 0
         output = stock(*args, **kwargs)
-        cache._prompt_columns = 0
-        cache._rows = cache._rows._replace(sequences=[x.with_ids_read() for x in cache._rows.sequences])
-        cache._undo, cache._media, cache._drafting = None, None, drafting
+        cache.state.prompt_columns = 0
+        cache.state.rows = cache.state.rows._replace(sequences=[x.with_ids_read() for x in cache.state.rows.sequences])
+        cache.state.undo, cache.state.media, cache.state.drafting = None, None, drafting
     except BaseException:
-        cache._prompt_columns = 0
-        cache._rows, cache._undo, cache._media, cache._drafting = cache._undo or cache._rows, None, None, drafting
+        cache.state.prompt_columns = 0
+        cache.state.rows, cache.state.undo, cache.state.media, cache.state.drafting = (
+            cache.state.undo or cache.state.rows,
+            None,
+            None,
+            drafting,
+        )
         raise
     return output
 
@@ -78,19 +83,19 @@ def keep_cache(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
 def shifted_positions(model: Any, stock: Method, inputs: Tensor, options: dict[str, Any]) -> Tensor:
     """The model would shift them by the images of whichever cache it ran last."""
     cache = find_cache((), options)
-    if cache is not None and cache._media is not None:
+    if cache is not None and cache.state.media is not None:
         cache, options = None, options | {"cache": None}
-    if cache is None or not cache._rows.columns or media_of(options):
+    if cache is None or not cache.state.rows.columns or media_of(options):
         positions: Tensor = stock(inputs, options)
         return positions
     text = internals.text_positions(model, inputs, options)
-    shifts = torch.tensor([[sequence.position_shift] for sequence in cache._rows.sequences], device=text.device)
+    shifts = torch.tensor([[sequence.position_shift] for sequence in cache.state.rows.sequences], device=text.device)
     return (text + shifts[torch.arange(len(text)) * len(shifts) // len(text)])[None]
 
 
 def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> None:
     """Leaves in the cache what a cold run of the prompt would also have. Images leave `options` if it holds some."""
-    rows, attachment = cache._rows, attachment_of(model)
+    rows, attachment = cache.state.rows, attachment_of(model)
     given = prompt if options.get("inputs_embeds") is None else options["inputs_embeds"]
     mask = options.get("attention_mask")
     if not (rows.columns and isinstance(given, Tensor) and given.ndim > 1 and len(given)):
@@ -98,7 +103,7 @@ def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> N
     if mask is not None and getattr(mask, "shape", None) != given.shape[:2]:
         return  # only the new tokens are given
     ids = token_ids({"input_ids" if given is prompt else "inputs_embeds": given})
-    if (media := cache._media) is not None:
+    if (media := cache.state.media) is not None:
         ids = media.ids
     elif media_of(options):  # they replace some of the embeddings
         ids[:] = UNKNOWN
@@ -123,7 +128,7 @@ def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> N
                 del options[name]
     elif _drops_images(rows, columns, is_placeholder):
         raise InvalidInput("The cache has to read this prompt's images again. Pass them with it, as in a cold run.")
-    cache._rows = rows if columns == rows.columns else crop_rows(rows, columns)
+    cache.state.rows = rows if columns == rows.columns else crop_rows(rows, columns)
 
 
 def _shared_columns(model: Any, rows: Rows, ids: NDArray[np.int32], real: Mask, is_placeholder: Mask) -> int:

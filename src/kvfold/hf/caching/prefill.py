@@ -38,12 +38,12 @@ def prefill(
     if not isinstance(cache, Cache):
         raise InvalidInput(f"prefill needs a kvfold.Cache, not {type(cache).__name__}.")
     outer = outer_model(model)
-    cache._check_model(outer)
+    cache.state.check_model(outer)
     input_ids = checked_ids(input_ids, outer).to(input_device(outer))
     if attention_mask is None and isinstance(given := mask_among(model_inputs), Tensor):
         attention_mask = given[..., : input_ids.shape[1]]
-    mask, seen = _whole_mask(cache, input_ids, attention_mask), cache._rows.columns
-    before = repeated(cache._rows, len(mask)).sequences if seen else []
+    mask, seen = _whole_mask(cache, input_ids, attention_mask), cache.state.rows.columns
+    before = repeated(cache.state.rows, len(mask)).sequences if seen else []
     media = MediaPrompt.checked(outer, input_ids, model_inputs, mask[:, seen:].bool().cpu().numpy(), before, seen)
     del before
     return read_prompt(model, input_ids, cache, media, mask, whole_number("chunk_size", chunk_size, 1), progress)
@@ -63,18 +63,18 @@ def read_prompt(
     progress: bool = False,
 ) -> Cache:
     """`prefill`, for checked arguments. The tokens may be any stretch of `media`, and `mask` covers the cache's too."""
-    before, drafting, has_gradients = cache._rows, cache._drafting, torch.is_grad_enabled()
+    before, drafting, has_gradients = cache.state.rows, cache.state.drafting, torch.is_grad_enabled()
     try:
         torch.set_grad_enabled(False)
-        cache._media = media
+        cache.state.media = media
         _feed(
             model, input_ids, cache, _whole_mask(cache, input_ids, None) if mask is None else mask, chunk_size, progress
         )
         torch.set_grad_enabled(has_gradients)
-        cache._chunks, cache._media, cache._drafting = None, None, drafting
+        cache.state.chunks, cache.state.media, cache.state.drafting = None, None, drafting
         return cache
     except BaseException as error:
-        cache._rows, cache._chunks, cache._media, cache._drafting = before, None, None, drafting
+        cache.state.rows, cache.state.chunks, cache.state.media, cache.state.drafting = before, None, None, drafting
         torch.set_grad_enabled(has_gradients)
         forget_locals(error)
         raise
@@ -89,7 +89,7 @@ def _feed(model: nn.Module, input_ids: Tensor, cache: Cache, mask: Tensor, size:
         _refuse_chunks(outer, cache, input_ids, longest)
 
     options, counts = last_logits_only(outer), mask[:, seen:].sum(1).tolist()
-    cache._drafting = cache._drafting._replace(most=None)
+    cache.state.drafting = cache.state.drafting._replace(most=None)
     with progress_bar(progress) as bar:
         task = bar.add_task("Reading tokens", total=tokens)
         for start, stop in zip([0, *stops], stops, strict=False):
@@ -98,14 +98,14 @@ def _feed(model: nn.Module, input_ids: Tensor, cache: Cache, mask: Tensor, size:
                 if not attachment_of(outer).image_positions:
                     options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, seen + start : seen + stop]
             upcoming = mask[:, seen + stop :].sum(1).tolist()
-            cache._chunks = [Chunk(start == 0, stop == tokens, *row) for row in zip(upcoming, counts, strict=True)]
+            cache.state.chunks = [Chunk(start == 0, stop == tokens, *row) for row in zip(upcoming, counts, strict=True)]
             model(input_ids=input_ids[:, start:stop], cache=cache, use_cache=True, **options)
             if cache.get_seq_length() != seen + stop:
                 raise UnsupportedModel(
                     "The model adds tokens to every pass, as prompt tuning does. Use generate() alone."
                 )
             bar.update(task, completed=stop)
-    cache._settings.pools.release()
+    cache.state.settings.pools.release()
 
 
 def _whole_mask(cache: Cache, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -113,21 +113,21 @@ def _whole_mask(cache: Cache, input_ids: Tensor, attention_mask: Tensor | None) 
     if attention_mask is not None:
         check_tensor("attention_mask", attention_mask, input_ids.shape)
     new = torch.ones_like(input_ids) if attention_mask is None else attention_mask.bool().to(input_ids)
-    if not cache._rows.columns:
+    if not cache.state.rows.columns:
         return new
-    return torch.cat([torch.from_numpy(mask_of(repeated(cache._rows, len(new)))).to(new), new], 1)
+    return torch.cat([torch.from_numpy(mask_of(repeated(cache.state.rows, len(new)))).to(new), new], 1)
 
 
 def _chunk_stops(cache: Cache, tokens: int, chunk_size: int) -> list[int]:
     # Long RoPE picks its frequencies by the longest position of a pass, so the first has to reach past it.
-    switch = cache._settings.model.rope_switch
+    switch = cache.state.settings.model.rope_switch
     first = max(chunk_size, switch + 1) if switch is not None and tokens > switch else chunk_size
     return [*range(first, tokens, chunk_size), tokens] if tokens else []
 
 
 def _refuse_chunks(model: Any, cache: Cache, input_ids: Tensor, longest: int) -> None:
     """Where a token's keys depend on what follows it in the same pass."""
-    base, held = cache._settings.model.rope_base, cache._rows.sequences
+    base, held = cache.state.settings.model.rope_base, cache.state.rows.sequences
     if base is not None and longest > base:
         raise InvalidInput(
             f"Past {base:,} tokens, this model's dynamic RoPE depends on the length of each pass, so chunks would "

@@ -97,7 +97,7 @@ class PrefixStore:
         if setting is not None:
             cache_options = setting_options(setting, tokenizer, cache_options)
         cache, outer = Cache(model, **cache_options), outer_model(model)
-        cache._check_model(outer)
+        cache.state.check_model(outer)
         ids = checked_ids(input_ids, outer)
         if len(ids) != 1 or not ids.shape[1]:
             raise InvalidInput(f"A store takes one prompt with no padding, [1, tokens], not {list(ids.shape)}.")
@@ -108,7 +108,7 @@ class PrefixStore:
         check_context(attachment_of(outer).config, length := ids.shape[1])
         tokens = (ids[0].cpu().numpy() if media is None else media.ids[0, :-1]).astype("<i8")
         try:
-            keys = prompt_keys(outer, cache._settings, tokens[None], length) if length else []
+            keys = prompt_keys(outer, cache.state.settings, tokens[None], length) if length else []
         except UnsupportedModel as error:
             warnings.warn(f"The store is not used. {error}", stacklevel=3)
             keys = []
@@ -116,10 +116,13 @@ class PrefixStore:
             return read_prompt(model, ids, cache, media, progress=progress)
 
         # Shared pages would count against the limits of both caches.
-        is_shared, key = cache._settings.pools.budget.limit is None, (keys[0], cache._backend.name, outer.device)
-        found = self._find_live(key, tokens, shortest_usable(cache._settings, length)) if is_shared else None
+        is_shared, key = (
+            cache.state.settings.pools.budget.limit is None,
+            (keys[0], cache.state.backend.name, outer.device),
+        )
+        found = self._find_live(key, tokens, shortest_usable(cache.state.settings, length)) if is_shared else None
         if found:
-            cache._settings = found.settings
+            cache.state.settings = found.settings
         kept = read_rest(model, cache, ids, media, tokens, keys, self, found, progress=progress)[-1]
         if is_shared:
             vars(cache)["_live_prefix"] = live = _Live(key, kept)
@@ -184,7 +187,7 @@ def read_rest(
 
     The prompt parts from those in memory after `shared` tokens. Returns the prefixes worth keeping, longest last.
     """
-    settings, length, branch, is_reachable = cache._settings, len(tokens), None, False
+    settings, length, branch, is_reachable = cache.state.settings, len(tokens), None, False
     if store is not None:
         branches, shortest = [Branch(store._location, key, tokens) for key in keys], shortest_usable(settings, length)
         with store._or_warn("read"):
@@ -196,22 +199,22 @@ def read_rest(
         branch, shared = branches[0], max(shared, branches[0].length)
     reused = found.length if found else 0
     if found:
-        cache._rows = Rows([media.placed(found) if media else found], reused, reused=reused)
-    cache._check_limit(cache._rows)
+        cache.state.rows = Rows([media.placed(found) if media else found], reused, reused=reused)
+    cache.state.check_limit(cache.state.rows)
     del found
 
     # After a KVzip document, a question is read as generate() would read it, and is not kept.
     is_question = bool(settings.compressed and reused and length - reused < DOCUMENT_TOKENS)
     stops = checkpoints(settings, reused, shared, length) if settings.pools.budget.limit is None else []
     earlier = [] if is_question else _compute(model, ids, cache, media, stops, progress)
-    whole = cache._rows.sequences[0]
+    whole = cache.state.rows.sequences[0]
     if store is not None and branch is not None and is_reachable:
         branch.shorten(whole.length)
         store._store(branch, str(outer_model(model).name_or_path), whole, earlier)
     if is_question and reused < length:
-        cache._media = media
+        cache.state.media = media
         model(input_ids=ids[:, reused:], cache=cache, use_cache=True, **last_logits_only(outer_model(model)))
-        cache._media = None
+        cache.state.media = None
     return [*(prefix for prefix in earlier if prefix.length in stops), whole]
 
 
@@ -219,13 +222,13 @@ def _compute(
     model: nn.Module, ids: Tensor, cache: Cache, media: MediaPrompt | None, stops: list[int], progress: bool
 ) -> list[Sequence]:
     """Fills the cache, and returns its new prefixes at `stops` and at the snapshots of recurrent layers."""
-    reused, prefixes = cache._rows.columns, {}
+    reused, prefixes = cache.state.rows.columns, {}
     for stop in [*stops, ids.shape[1]]:
-        if stop > cache._rows.columns:
-            read_prompt(model, ids[:, cache._rows.columns : stop], cache, media, progress=progress)
+        if stop > cache.state.rows.columns:
+            read_prompt(model, ids[:, cache.state.rows.columns : stop], cache, media, progress=progress)
         if stop in stops:
-            prefixes[stop] = cache._rows.sequences[0]
-    whole = cache._rows.sequences[0]
+            prefixes[stop] = cache.state.rows.sequences[0]
+    whole = cache.state.rows.sequences[0]
     for snapshot in whole.recurrent.regular if whole.recurrent else ():
         if reused < snapshot.mark < whole.length and (prefix := shareable_prefix(whole, snapshot.mark)):
             prefixes.setdefault(snapshot.mark, prefix)
