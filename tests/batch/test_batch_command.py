@@ -34,7 +34,12 @@ def read_results(path):
 def stock_answers(folder, rows):
     tokenizer, model = hf.AutoTokenizer.from_pretrained(folder), hf.AutoModelForCausalLM.from_pretrained(folder)
     for row in rows:
-        messages = [{"role": "user", "content": f"{row['document'].strip()}\n\n{row['question']}"}]
+        messages = [
+            {
+                "role": "user",
+                "content": f"{row['document'].strip()}\n\n--- End of the documents ---\n\n{row['question']}",
+            }
+        ]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
         yield tokenizer.decode(ids, skip_special_tokens=True).strip(), len(ids)

@@ -25,7 +25,7 @@ def document(tmp_path):
 
 def stock_answer(folder, turns):
     tokenizer, model = hf.AutoTokenizer.from_pretrained(folder), hf.AutoModelForCausalLM.from_pretrained(folder)
-    turns = [f"{TEXT.strip()}\n\n{turns[0]}", *turns[1:]]
+    turns = [f"{TEXT.strip()}\n\n--- End of the documents ---\n\n{turns[0]}", *turns[1:]]
     messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     output = model.generate(**inputs, max_new_tokens=8)[0, inputs.input_ids.shape[1] :]

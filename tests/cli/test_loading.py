@@ -100,7 +100,9 @@ def test_adapters_that_cannot_be_used(chat_model, tmp_path):
 def test_every_command_loads_a_multimodal_wrapper(cli, tmp_path, family):
     folder = save_wrapper(tmp_path / "model", family)
     tokenizer, stock = load_tokenizer(folder), hf.AutoModelForImageTextToText.from_pretrained(folder)
-    ids = torch.tensor([encode_chat(tokenizer, [{"role": "user", "content": "At six.\n\nWhen?"}])])
+    ids = torch.tensor(
+        [encode_chat(tokenizer, [{"role": "user", "content": "At six.\n\n--- End of the documents ---\n\nWhen?"}])]
+    )
     expected = tokenizer.decode(stock.generate(ids, max_new_tokens=4)[0, ids.shape[1] :], skip_special_tokens=True)
     short = "--model", folder, "-s", "exact", "--max-new-tokens", 4
     assert json.loads(cli("ask", *short, "-q", "When?", "--json", stdin="At six.")[1])["answer"] == expected.strip()

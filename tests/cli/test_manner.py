@@ -16,7 +16,7 @@ from kvfold.hf.caching.cache import Cache
 from kvfold.hf.images.prompts import ImagePrompts
 from kvfold.hf.loading import load_model, load_processor, load_tokenizer
 from kvfold.reader import Conversation, Reader
-from kvfold.text.prompts import Prompts
+from kvfold.text.prompts import END_OF_DOCUMENTS, Prompts
 
 TEXT = "The harbour opens at six."
 
@@ -29,7 +29,10 @@ def ask(cli, model, *flags, stdin=TEXT):
 
 def test_a_system_message_and_sampling_are_the_stock_models(cli, chat_model):
     tokenizer, stock = load_tokenizer(chat_model), hf.AutoModelForCausalLM.from_pretrained(chat_model)
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{TEXT}\n\nWhen?"}]
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": f"{TEXT}\n\n{END_OF_DOCUMENTS}When?"},
+    ]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     for flags, options in (
         ({"temperature": 5.0}, {"do_sample": True, "top_k": 0}),
@@ -95,7 +98,11 @@ def test_reasoning_is_off_by_default_and_never_in_the_answer(cli, chat_model, tm
     assert (result["answer"], result["reasoning"]) == ("At six.", "So é.")
     _, out, err = cli("ask", "--model", folder, "-q", "When?", "--thinking", "--max-new-tokens", 4, stdin=TEXT)
     assert (out, "Raise --max-new-tokens" in err) == ("\n", True)
-    assert calls == [(False, 256), (True, 2048 + 1 - len(f"user: {TEXT}\n\nWhen?|assistant: !")), (True, 4)]
+    assert calls == [
+        (False, 256),
+        (True, 2048 + 1 - len(f"user: {TEXT}\n\n{END_OF_DOCUMENTS}When?|assistant: !")),
+        (True, 4),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +123,11 @@ def stock_answer(folder, pictures, turns, template=None):
     chat = [
         {"role": ("user", "assistant")[n % 2], "content": [{"type": "text", "text": x}]} for n, x in enumerate(turns)
     ]
-    chat[0]["content"][:0] = [{"type": "text", "text": f"{TEXT}\n\n"}, *images]
+    chat[0]["content"][:0] = [
+        {"type": "text", "text": f"{TEXT}\n\n"},
+        *images,
+        {"type": "text", "text": END_OF_DOCUMENTS},
+    ]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     inputs = processor.apply_chat_template(chat, chat_template=template, **options)
     ids = stock.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]

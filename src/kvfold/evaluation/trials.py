@@ -70,7 +70,9 @@ def make_trials(
 
 def chat_frame(tokenizer: Any, instruction: str, question: str) -> tuple[list[int], list[int]]:
     """What comes before the passage and what comes after it, in the model's chat format."""
-    one, other = (Prompts(tokenizer, f"{instruction}\n\n{x}", None).conversation([question]) for x in ("a", "I"))
+    one, other = (
+        Prompts(tokenizer, f"{instruction}\n\n{x}", None, marks_end=False).conversation([question]) for x in ("a", "I")
+    )
     before = min(shared_tokens(one, other), len(one) - 1)
     after = shared_tokens(one[:before:-1], other[:before:-1])
     return one[:before], one[len(one) - after :]

@@ -17,6 +17,8 @@ from kvfold.text.tokens import (
     takes_system_message,
 )
 
+# After only a blank line, a model may take a question or an instruction for more of the text.
+END_OF_DOCUMENTS = "--- End of the documents ---\n\n"
 _SHARES_TO_NAME = 8
 # Texts that begin alike get one date, so that a text keeps its date when a file is added to it.
 _CHARACTERS_THAT_NAME_A_TEXT = 64
@@ -39,10 +41,12 @@ class Prompts:
         memory: Memo | None = None,
         system: str | None = None,
         thinking: bool = False,
+        marks_end: bool = True,
     ) -> None:
         self.tokenizer, self._document, self.context = tokenizer, document.strip(), context
         self._system, self._thinking = system, thinking
         self._dated, self._today = _now(), ""
+        self._mark_of_end = END_OF_DOCUMENTS if marks_end and self._document and tokenizer.chat_template else ""
         if memory and self._document and self._prints_the_date():
             key = "dated", str(tokenizer.chat_template), self._document[:_CHARACTERS_THAT_NAME_A_TEXT]
             if not (earlier := memory.get(*key)):
@@ -53,15 +57,15 @@ class Prompts:
             self._document, self._system = f"{system}\n\n{self._document}".strip(), None
 
     def prefix(self) -> list[int]:
-        """The tokens that come before any question."""
+        """The tokens up to the mark of the documents' end, which a longer text that begins alike has too."""
         from kvfold.cache.sharing import shared_tokens  # a server's client must not wait for NumPy
 
-        one, other = self._encode(["What?"]), self._encode(["1 + 1"])
+        one, other = self._encode([self._mark_of_end + "What?"]), self._encode(["1 + 1"])
         return one[: shared_tokens(one, other)]
 
     def conversation(self, turns: Sequence[str]) -> list[int]:
         """`turns` alternate between questions and answers, and end with a question."""
-        return self._encode([self._today + turns[0], *turns[1:]])
+        return self._encode([self._mark_of_end + self._today + turns[0], *turns[1:]])
 
     def model_inputs(self, tokens: int) -> dict[str, Any]:
         """What the model needs besides the ids, for a prompt of that length."""
@@ -76,7 +80,7 @@ class Prompts:
         return encode_chat(self.tokenizer, self._messages(turns), **self._options())
 
     def _messages(self, turns: Sequence[str], images: Sequence[Any] = ()) -> list[dict[str, Any]]:
-        return chat_about(self._document, images, turns, self._system)
+        return _chat(self._document, images, turns, self._system)
 
     def _options(self) -> dict[str, Any]:
         """Templates have two names for the switch."""
@@ -93,6 +97,10 @@ class Prompts:
 
 def chat_about(document: str, images: Sequence[Any], turns: Sequence[str], system: str | None) -> list[dict[str, Any]]:
     """The messages. The images are parts of the first question's, between the document and the question."""
+    return _chat(document, images, [END_OF_DOCUMENTS * bool(document) + turns[0], *turns[1:]], system)
+
+
+def _chat(document: str, images: Sequence[Any], turns: Sequence[str], system: str | None) -> list[dict[str, Any]]:
     first: Any = f"{document}\n\n{turns[0]}".lstrip()
     if images:
         opening = [{"type": "text", "text": f"{document}\n\n"}] if document else []

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
@@ -72,7 +73,12 @@ class ReplyForm:
         opening, closing = field.get("open"), field.get("close")
         return (opening, closing) if isinstance(opening, str) and isinstance(closing, str) else None
 
-    def parser(self, prompt: Sequence[int], tools: Sequence[Any], common_calls: bool = False) -> "ReplyParser":
+    def request_fields(self, prompt: Sequence[int]) -> dict[str, Any]:
+        """Those that an engine's request needs, for its answer to end with the turn and to be readable."""
+        end = self._tokenizer.eos_token_id
+        return {"skip_special_tokens": self.skips_special, "stop_token_ids": [] if end is None else [end]}
+
+    def parser(self, prompt: Sequence[int], tools: Sequence[Any] = (), common_calls: bool = False) -> "ReplyParser":
         """With `common_calls`, calls are expected as `<tool_call>` and JSON, whatever the model's own form is."""
         fields = {name: _only_at_start(field) for name, field in self._fields.items() if name != "tool_calls"}
         if calls := tools and (_COMMON_FIELDS if common_calls else self._fields).get("tool_calls"):
@@ -82,6 +88,10 @@ class ReplyForm:
         opened = "reasoning_content" in fields and _OPEN_REASONING.search(self._tokenizer.decode(prompt[-16:]))
         template = {"start_anchor_pattern": r"\A", "fields": fields}
         return ReplyParser(template, "<think>\n" if opened else "", tools, self._hidden)
+
+
+def reply_form(tokenizer: Any) -> ReplyForm:
+    return ReplyForm(tokenizer, SimpleNamespace(model_type=""), "")
 
 
 class ReplyParser:

@@ -1,45 +1,152 @@
-"""Turns an answer's tokens into text as they come, and finds its stop strings."""
+"""Turns an answer's tokens into text as they come, finds its stop strings, and bounds its reasoning."""
 
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
 
-_CONTEXT_TOKENS = 4
+from tokenizers import Tokenizer
+from tokenizers.decoders import Decoder, DecodeStream
+from tokenizers.models import WordLevel
+
+_CONTEXT_TOKENS = 8
 _INCOMPLETE = "\ufffd"
 
 
-class TextStream:
-    """A token's text depends on its neighbours, so each is decoded with the few before it."""
+class Detokenizer:
+    """A token's text depends on its neighbours, so the first is decoded after the end of `before`."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str], skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Any, before: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+        self._core = getattr(tokenizer, "backend_tokenizer", None) or _core_for(tokenizer, skip_special_tokens)
+        self._skips = skip_special_tokens
+        last = [int(token) for token in before[-_CONTEXT_TOKENS:]]
+        ends = (last[start:] for start in range(len(last) + 1))
+        self._restart(next(ids for ids in ends if _INCOMPLETE not in self._decoded(ids)))
+
+    def add(self, token: int) -> str:
+        """Empty while a character is incomplete."""
+        self._unshown.append(token)
+        try:
+            text = self._stream.step(self._core, token)
+        except Exception:  # a stray byte spoilt the characters before it, and tokenizers raises no narrower class
+            return self.flush()
+        if text:
+            self._shown, self._unshown = self._unshown, []
+        return text or ""
+
+    def flush(self) -> str:
+        """What is left, with a replacement for an incomplete character."""
+        shown, whole = self._decoded(self._shown), self._decoded(self._shown + self._unshown)
+        text = whole[len(shown) :] if whole.startswith(shown) else self._decoded(self._unshown)
+        self._restart(self._unshown[-1:] if not text.endswith(_INCOMPLETE) else [])
+        return text
+
+    def _restart(self, shown: list[int]) -> None:
+        self._shown, self._unshown = shown, list[int]()
+        self._stream = DecodeStream(shown, self._skips)
+
+    def _decoded(self, ids: list[int]) -> str:
+        return str(self._core.decode(ids, self._skips))
+
+
+def _core_for(tokenizer: Any, skip_special_tokens: bool) -> Tokenizer:
+    """Lets `DecodeStream` use a tokenizer that is written in Python."""
+    if (core := vars(tokenizer).setdefault("_kvfold_cores", {}).get(skip_special_tokens)) is None:
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        core = Tokenizer(WordLevel({str(number): number for number in range(len(tokenizer))}, "0"))
+        chain = SimpleNamespace(decode_chain=lambda ids: [tokenizer.decode(list(map(int, ids)), **options)])
+        core.decoder, tokenizer._kvfold_cores[skip_special_tokens] = Decoder.custom(chain), core
+    return core
+
+
+class Reasoning(NamedTuple):
+    """Where an answer's reasoning is, and how long it may be. `ReplyForm.request_fields` makes one."""
+
+    opening: str  # empty if the prompt has opened it
+    closing: str
+    answer_opening: str = ""  # what comes between the closing and the answer, besides white space
+    budget: int | None = None  # tokens
+    closing_ids: tuple[int, ...] = ()  # they are written for the model once the budget is spent
+
+
+class TextStream:
+    """The text of one answer. Stop strings count only after its reasoning."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        skip_special_tokens: bool,
+        reasoning: Reasoning | None = None,
+    ) -> None:
         self.stop_string: str | None = None
-        self._tokenizer, self._stops, self._skips = tokenizer, stops, skip_special_tokens
-        self._held = ""  # it may be the start of a stop string
-        self._window = [int(token) for token in prompt[-_CONTEXT_TOKENS:]]
-        if self._decoded().endswith(_INCOMPLETE):
-            self._window = []
-        self._context, self._shown = len(self._window), len(self._decoded())  # the window's old tokens and old text
+        self._detokenizer, self._stops = Detokenizer(tokenizer, prompt, skip_special_tokens), stops
+        self._reasoning = reasoning or Reasoning("", "")
+        self._place: Literal["start", "reasoning", "after", "gap", "answer"] = "answer"
+        if reasoning and (stops or reasoning.budget is not None):
+            self._place = "start" if reasoning.opening else "reasoning"
+        self._held = ""  # it may be the start of a stop string, or of the reasoning
+        self._recent = ""  # it may be the start of the tag that is awaited
+        self._reasoned = 0
+        self._forced: list[int] = []
+        self._check_budget()
+
+    @property
+    def forced_token(self) -> int | None:
+        """The token that has to come next, whatever the model would choose."""
+        return self._forced[0] if self._forced else None
 
     def add(self, token: int | None, is_last: bool) -> str:
         """The text that is now certain."""
-        if token is not None:
-            self._window.append(token)
-        text = self._decoded()
-        new = (text if is_last else text.rstrip(_INCOMPLETE))[self._shown :]
-        self._shown += len(new)
-        if new and self._shown == len(text):
-            self._window = self._window[self._context :]
-            self._context, self._shown = len(self._window), len(self._decoded())
-        return self._before_stop(self._held + new, is_last) if self._stops else new
+        text = ("" if token is None else self._detokenizer.add(token)) + (self._detokenizer.flush() if is_last else "")
+        self._forced = self._forced[1:]
+        self._reasoned += self._place == "reasoning"
+        spared, text = self._split(text, is_last)
+        self._check_budget()
+        return spared + (self._before_stop(self._held + text, is_last) if self._place == "answer" else "")
 
-    def _decoded(self) -> str:
-        options = {"skip_special_tokens": self._skips, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(self._window, **options))
+    def _check_budget(self) -> None:
+        reasoning = self._reasoning
+        if self._place == "reasoning" and reasoning.budget is not None and self._reasoned >= reasoning.budget:
+            self._forced, self._reasoning = list(reasoning.closing_ids), reasoning._replace(budget=None)
+
+    def _split(self, text: str, is_last: bool) -> tuple[str, str]:
+        """What comes before the answer, and what is of it."""
+        reasoning = self._reasoning
+        if self._place == "start":
+            text, self._held = self._held + text, ""
+            if text.lstrip().startswith(reasoning.opening):
+                self._place = "reasoning"
+            elif reasoning.opening.startswith(text.lstrip()) and not is_last:
+                text, self._held = "", text
+            else:
+                self._place = "after" if reasoning.answer_opening else "answer"
+        rest: str | None = text
+        if self._place == "reasoning" and (rest := self._after(reasoning.closing, text)) is not None:
+            self._place = "after"
+        if self._place == "after" and (rest := self._after(reasoning.answer_opening, rest or "")) is not None:
+            self._place = "gap"
+        if self._place == "gap" and (rest := (rest or "").lstrip()):
+            self._place = "answer"
+        return text[: len(text) - len(rest or "")], rest or ""
+
+    def _after(self, tag: str, text: str) -> str | None:
+        text, self._recent = self._recent + text, ""
+        if (place := text.find(tag)) >= 0:
+            return text[place + len(tag) :]
+        self._recent = text[-len(tag) :]
+        return None
 
     def _before_stop(self, text: str, is_last: bool) -> str:
         if found := [(place, len(stop), stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
             place, _, self.stop_string = min(found)
             return text[:place]
-        starts = () if is_last else range(len(text))
-        place = next((x for x in starts if any(stop.startswith(text[x:]) for stop in self._stops)), len(text))
+        place = len(text) if is_last else start_of_partial(text, self._stops)
         self._held = text[place:]
         return text[:place]
+
+
+def start_of_partial(text: str, tags: Sequence[str]) -> int:
+    """Where the end of the text may be the start of a tag; its length if nowhere."""
+    starts = range(max(len(text) - max(map(len, tags), default=0), 0), len(text))
+    return next((x for x in starts if any(tag.startswith(text[x:]) for tag in tags)), len(text))
