@@ -27,6 +27,19 @@ TEMPLATE = (
 )
 
 
+def _nested(inner):
+    for _ in range(100):
+        inner = {"items": inner}
+    return inner
+
+
+_CHAIN = {str(number): _nested({"$ref": f"#/$defs/{number + 1}"}) for number in range(200)}
+HARMFUL_SCHEMAS = {
+    "deep": {"$defs": _CHAIN | {"200": {"type": "string"}}, "$ref": "#/$defs/0"},
+    "pattern": {"type": "string", "pattern": "^" + "a?" * 20_000 + "$"},
+}
+
+
 def byte_tokenizer(template=TEMPLATE, special_tags=False):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({piece: number for number, piece in enumerate(alphabet)}, []))

@@ -102,6 +102,6 @@ def test_schemas_grammars_and_stop_strings(chat):
         assert (type(json.loads(choice.text)["ok"]), choice.finish_reason) == (bool, "stop")
     [choice] = chat.generate(Request([5], grammar='start: "één, two"', stop=[", t"])).choices
     assert (choice.text, choice.stop_string, len(choice.token_ids)) == ("één", ", t", 8)
-    for wrong in ({"type": "nonsense"}, {"$ref": "#/missing"}, {"title": "x" * 70_000}, {"const": object()}):
+    for wrong in ({"type": "nonsense"}, {"$ref": "#/missing"}, {"title": "x" * 5_000_000}, {"const": object()}):
         with pytest.raises(kvfold.InvalidInput, match="schema"):
             chat.submit(Request([5], json_schema=wrong))
