@@ -1,5 +1,7 @@
 """The errors that kvfold raises."""
 
+from contextlib import suppress
+
 
 class KVFoldError(Exception):
     """The base of every kvfold error. A call that raises one has changed nothing."""
@@ -30,7 +32,8 @@ def forget_locals(error: BaseException) -> None:
     trace = error.__traceback__
     while trace := trace and trace.tb_next:
         if trace.tb_frame.f_globals.get("__name__", "").startswith("kvfold."):
-            trace.tb_frame.clear()
+            with suppress(RuntimeError):  # some releases of Python 3.11 list the running frame twice after a signal
+                trace.tb_frame.clear()
             _ = trace.tb_frame.f_locals  # refreshes the copy that a debugger or a tracer has made
 
 
