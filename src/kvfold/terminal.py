@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_OR_BREAK = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _SEQUENCE_START = re.compile(r"[\x1b\x80-\x9f]")
 
 
@@ -13,6 +14,11 @@ def printable(text: str) -> str:
     Each character is judged alone, so a sequence that arrives in pieces is caught too.
     """
     return _CONTROL.sub(_spelled, text)
+
+
+def one_line(name: object) -> str:
+    """For a name within a message, where a line feed would let it pass for a message of its own."""
+    return _CONTROL_OR_BREAK.sub(_spelled, str(name))
 
 
 def without_sequences(text: str) -> str:
@@ -35,4 +41,5 @@ class Trimmed:
 
 
 def _spelled(found: re.Match[str]) -> str:
-    return f"\\x{ord(found[0]):02x}"
+    code = ord(found[0])
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"

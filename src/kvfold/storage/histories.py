@@ -14,6 +14,7 @@ from kvfold.cache.settings import Settings
 from kvfold.cache.spec import Geometry, LayerSpec
 from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
+from kvfold.formats import Layout
 from kvfold.formats.packing import Coded, biases_of, pack, raw_bits, unpack
 from kvfold.pages import Counts, Ids
 from kvfold.storage.container import Contents, dtype_name, named_dtype, require
@@ -137,7 +138,10 @@ def _check(name: str, history: History, is_evicted: bool) -> None:
 
 def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
     """[len(ids), page bytes]. Unused bytes are zero, since in memory they may be left from another sequence."""
-    layout, pages = pool.memory.layout, pool.memory.read(ids).cpu()
+    return zero_unused(pool.memory.layout, pool.memory.read(ids).cpu(), filled)
+
+
+def zero_unused(layout: Layout, pages: Tensor, filled: Counts) -> Tensor:
     planes, used = (layout.keys, layout.values), np.zeros(layout.page_bytes, np.bool_)
     for plane in planes:
         for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale, layout.biases)):

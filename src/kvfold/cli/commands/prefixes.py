@@ -1,4 +1,4 @@
-"""`kvfold store`: lists, verifies and prunes the texts that were read."""
+"""`kvfold store`: lists, removes, verifies and prunes the texts that were read."""
 
 import json
 from collections.abc import Iterator
@@ -13,15 +13,17 @@ from kvfold.cli.output import note, show
 from kvfold.errors import InvalidInput
 from kvfold.sizes import parse_size, readable_bytes
 from kvfold.storage.prefixes.choice import choose_store
+from kvfold.terminal import one_line
 
 if TYPE_CHECKING:
     from kvfold.storage.prefixes.locations import Location
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(help="List, verify or prune the store of texts that were read.", invoke_without_command=True)
+    group = typer.Typer(help="List, remove, verify or prune the texts that were read.", invoke_without_command=True)
     group.callback()(_choose)
     group.command("list")(list_prefixes)
+    group.command()(remove)
     group.command()(verify)
     group.command()(prune)
     app.add_typer(group, name="store")
@@ -34,31 +36,43 @@ def _choose(context: typer.Context, store: options.Store = None) -> None:
 
 
 def list_prefixes(context: typer.Context, store: options.Store = None, as_json: options.Json = False) -> None:
-    """Show the stored prefixes, the most recently used first."""
+    """Show the stored documents and prefixes, the most recently used first."""
     from kvfold.storage.prefixes import inventory
     from kvfold.tables import markdown_table
 
     with _opened(context, store) as location:
         files = inventory.stored_files(location)
-        prefixes = inventory.prefixes(location, files)
+        prefixes, documents = inventory.prefixes(location, files), inventory.documents(location, files)
     total = sum(item.nbytes for item in files)
     if as_json:
-        rows = [prefix._asdict() for prefix in prefixes]
-        show(json.dumps({"location": str(location), "nbytes": total, "prefixes": rows}) + "\n")
-    elif prefixes:
-        header = ["Last used", "Tokens", "Size", "Setting", "Model"]
-        cells = (
-            [
-                f"{datetime.fromtimestamp(x.used):%Y-%m-%d %H:%M}",
-                f"{x.tokens:,}",
-                readable_bytes(x.nbytes),
-                x.setting,
-                x.model,
-            ]
-            for x in prefixes
-        )
-        show(markdown_table(header, cells, left=["Last used", "Setting", "Model"]))
-    note(f"{location} holds {readable_bytes(total)} in {len(files):,} files.")
+        rows = {"prefixes": [x._asdict() for x in prefixes], "documents": [x._asdict() for x in documents]}
+        show(json.dumps({"location": str(location), "nbytes": total, **rows}) + "\n")
+    else:
+        tables = []
+        if documents:
+            cells = ([_time(x.used), readable_bytes(x.nbytes), one_line(x.name)] for x in documents)
+            tables.append(markdown_table(["Last used", "Size", "Document"], cells, left=["Last used", "Document"]))
+        if prefixes:
+            header = ["Last used", "Tokens", "Size", "Setting", "Model"]
+            cells = ([_time(x.used), f"{x.tokens:,}", readable_bytes(x.nbytes), x.setting, x.model] for x in prefixes)
+            tables.append(markdown_table(header, cells, left=["Last used", "Setting", "Model"]))
+        show("\n".join(tables))
+    note(f"{one_line(location)} holds {readable_bytes(total)} in {len(files):,} files.")
+
+
+def remove(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As kvfold store list shows it, or the document's path.")],
+    store: options.Store = None,
+) -> None:
+    """Remove one document's prefixes and converted text."""
+    from kvfold.storage.prefixes.removal import remove_document
+
+    with _opened(context, store) as location:
+        removal = remove_document(location, name)
+    note(f"Removed {readable_bytes(removal.nbytes)} of {', '.join(map(one_line, removal.documents))}.")
+    if removal.shared_tokens:
+        note(f"The first {removal.shared_tokens:,} tokens of its prompt stay, because other prefixes begin with them.")
 
 
 def verify(
@@ -70,7 +84,7 @@ def verify(
     from kvfold.storage.prefixes import inventory
 
     with _opened(context, store) as location:
-        files = inventory.stored_files(location)
+        files = [item for item in inventory.stored_files(location) if item.name.endswith((".block", ".state"))]
         damaged = dict(inventory.damaged_files(location, files))
         show("".join(f"{cause}\n" for cause in damaged.values()))
         if remove:
@@ -98,6 +112,10 @@ def prune(
     with _opened(context, store) as location:
         removed = inventory.prune(location, limit)
     note(f"Removed {readable_bytes(sum(item.nbytes for item in removed))} in {len(removed):,} files from {location}.")
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
 
 
 @contextmanager

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.history import History
+from kvfold.cache.pools import Pools
 from kvfold.cache.segment import Segment
+from kvfold.cache.spec import LEAD_TOKENS, LayerSpec
 from kvfold.storage.container import Contents, require
-from kvfold.storage.histories import clean_pages, describe_history, page_fill
+from kvfold.storage.histories import clean_pages, describe_history, page_fill, read_geometry, zero_unused
 
 # A multiple of the page size. Smaller blocks take more requests; larger ones more reading for a short match.
 BLOCK_TOKENS = 512
@@ -48,6 +50,23 @@ def copy_block(contents: Contents, histories: Mapping[int, History], start: int,
         for part, segment, columns, _ in _parts(history, start, stop):
             ids, memory = segment.table.ids[:, columns], segment.pool.memory
             memory.write(ids.ravel(), _pages(contents, layer, part, segment, ids.shape[1]).to(memory.device))
+
+
+def cut_block(contents: Contents, first_block: Contents, start: int, stop: int) -> None:
+    """Erases the tokens from `stop` on, with their keys and values. It needs no model."""
+    formats, pools = contents.manifest["setting"].partition("+")[0].split(","), Pools("torch")
+    contents.manifest["tokens"] = contents.manifest["tokens"][: stop - start]
+    old, contents.tensors = contents.tensors, {}
+    for layer, description in contents.manifest["layers"].items():
+        spec = LayerSpec.build(pools, read_geometry(description, torch.device("cpu")), (formats[0], formats[-1]))
+        lead = LEAD_TOKENS if f"layers.{layer}.lead" in first_block.tensors else 0
+        spans = ("lead", spec.precise, start, min(stop, lead)), ("body", spec.body, max(start - lead, 0), stop - lead)
+        for part, pool, begin, end in (span for span in spans if span[2] < span[3]):
+            layout, pages = pool.memory.layout, old[name := f"layers.{layer}.{part}"]
+            require(pages.shape[2] == layout.page_bytes, "its pages have another layout")
+            fill = page_fill(np.full(len(pages), end), layout.page_tokens)[:, begin // layout.page_tokens :]
+            kept = pages[:, : fill.shape[1]].flatten(0, 1).clone()
+            contents.add(name, zero_unused(layout, kept, fill.ravel()).unflatten(0, fill.shape))
 
 
 def _pages(contents: Contents, layer: int, part: str, segment: Segment, count: int) -> Tensor:

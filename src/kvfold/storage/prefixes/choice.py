@@ -18,7 +18,7 @@ class StoreChoice(NamedTuple):
     max_bytes: int | None
 
     def memos(self) -> Memos:
-        return Memos(open_location(self.location))
+        return Memos(open_location(self.location), self.max_bytes)
 
 
 def choose_store(location: str | None, limit: str | None = None) -> StoreChoice:

@@ -67,7 +67,7 @@ def store_prefix(branch: Branch, model_name: str, sequence: Sequence, earlier: I
                 branch.add_state(point.length, contents)
                 is_new = True
     branch.touch()
-    return is_new
+    return is_new or branch.written_bytes > 0
 
 
 def _load_pages(branch: Branch, settings: Settings, devices: Devices, length: int) -> tuple[dict[int, History], int]:

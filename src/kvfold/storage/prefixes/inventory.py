@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kvfold.errors import CacheFileError
 from kvfold.storage.container import validating
 from kvfold.storage.files import PARTIAL
+from kvfold.storage.prefixes.labels import LABEL_NAME, read_labels, stem_of
 from kvfold.storage.prefixes.locations import Item, Location
 from kvfold.storage.prefixes.memos import MEMO_NAME
 from kvfold.storage.prefixes.tree import NAME, read_entry, read_manifest, without_advice
@@ -32,28 +33,63 @@ class Prefix(NamedTuple):
     used: float
     model: str
     setting: str
+    documents: list[str]
+
+
+class Document(NamedTuple):
+    name: str
+    nbytes: int  # of its prefixes and its converted text; what it shares with another counts in both
+    used: float
+
+
+class Block(NamedTuple):
+    item: Item
+    parent: str | None  # its stem
+    start: int
+    stop: int
+    model: str
+    setting: str
 
 
 def stored_files(location: Location) -> list[Item]:
-    return [item for item in location.items() if NAME.fullmatch(item.name)]
+    return _prunable(location.items())
+
+
+def read_blocks(location: Location, files: list[Item]) -> dict[str, Block]:
+    """The readable ones by their stems, each after its parent."""
+    blocks = {}
+    for item in sorted((item for item in files if item.name.endswith(".block")), key=position):
+        with suppress(FileNotFoundError, CacheFileError), validating(item.name):
+            manifest, start = read_manifest(location, item.name), position(item)
+            parent, stop = manifest["parent"] and stem_of(manifest["parent"]), start + len(manifest["tokens"])
+            origin = str(manifest["model"]), str(manifest["setting"])
+            blocks[stem_of(item.name)] = Block(item, parent, start, stop, *origin)
+    return blocks
 
 
 def prefixes(location: Location, files: list[Item]) -> list[Prefix]:
     """The most recently used first. Those with a missing or unreadable block are left out."""
-    sizes: Counter[str] = Counter()
-    for item in files:
-        sizes[item.name.partition("/")[0].removesuffix(".block") + ".block"] += item.nbytes
-    chains: dict[str, Prefix] = {}
-    continued = set()
-    for item in sorted((item for item in files if item.name.endswith(".block")), key=_position):
-        with suppress(FileNotFoundError, CacheFileError), validating(item.name):
-            manifest = read_manifest(location, item.name)
-            parent, tokens = manifest["parent"], _position(item) + len(manifest["tokens"])
-            nbytes = sizes[item.name] + (0 if parent is None else chains[parent].nbytes)
-            chains[item.name] = Prefix(tokens, nbytes, item.used, str(manifest["model"]), str(manifest["setting"]))
-            if parent is not None and chains[parent].tokens == _position(item):
-                continued.add(parent)
-    return sorted((prefix for name, prefix in chains.items() if name not in continued), key=lambda x: -x.used)
+    sizes, labels, chains, continued = _sizes(files), read_labels(location, files), dict[str, Prefix](), set()
+    for stem, block in read_blocks(location, files).items():
+        if (parent := chains.get(block.parent or "")) is None and block.parent is not None:
+            continue
+        nbytes = sizes[stem] + (parent.nbytes if parent else 0)
+        names = list(dict.fromkeys(x for label in labels[stem] if label.stop == block.stop for x in label.documents))
+        chains[stem] = Prefix(block.stop, nbytes, block.item.used, block.model, block.setting, names)
+        if parent and parent.tokens == block.start:
+            continued.add(block.parent)
+    return sorted((prefix for stem, prefix in chains.items() if stem not in continued), key=lambda x: -x.used)
+
+
+def documents(location: Location, files: list[Item]) -> list[Document]:
+    """The most recently used first."""
+    sizes, labels, found = _sizes(files), read_labels(location, files), dict[str, Document]()
+    for item in (item for item in files if "/" not in item.name):
+        stem = stem_of(item.name)
+        for name in {name for label in labels[stem] for name in label.documents}:
+            _, nbytes, used = found.get(name, Document(name, 0, 0))
+            found[name] = Document(name, nbytes + sizes[stem], max(used, item.used))
+    return sorted(found.values(), key=lambda x: (-x.used, x.name))
 
 
 def damaged_files(location: Location, files: list[Item]) -> Iterator[tuple[str, str]]:
@@ -118,22 +154,35 @@ class SizeLimit:
             self._location.create(f"{_TALLIES}/{kind}-{nbytes}-{int(time.time())}-{secrets.token_hex(8)}", [])
 
 
+def position(item: Item) -> int:
+    """Where a block starts, or the length of a state."""
+    return int(item.name.rpartition("-")[2].partition(".")[0])
+
+
+def _sizes(files: list[Item]) -> Counter[str]:
+    sizes = Counter[str]()
+    for item in files:
+        sizes[stem_of(item.name)] += item.nbytes
+    return sizes
+
+
 def _prunable(items: list[Item]) -> list[Item]:
-    return [item for item in items if NAME.fullmatch(item.name) or MEMO_NAME.fullmatch(item.name)]
+    return [item for item in items if any(kind.fullmatch(item.name) for kind in (NAME, MEMO_NAME, LABEL_NAME))]
 
 
 def _surplus(items: list[Item], max_bytes: int) -> list[Item]:
     cutoff, files = time.time() - _ABANDONED_SECONDS, _prunable(items)
     surplus = [item for item in items if item.name.endswith(PARTIAL) and item.used < cutoff]
     excess = sum(item.nbytes for item in files) - max_bytes
+    entries, labels = [], defaultdict[str, list[Item]](list)
+    for item in files:
+        (labels[stem_of(item.name)] if item.name.endswith(".label") else entries).append(item)
     # Of files that were used together, the end of the sequence goes first: its start is of use without it.
-    for item in sorted(files, key=lambda item: (item.used, -_position(item))):
+    entries.sort(key=lambda item: (item.used, -position(item)))
+    groups = [[item, *(() if "/" in item.name else labels.pop(stem_of(item.name), ()))] for item in entries]
+    for group in [*labels.values(), *groups]:  # the labels that are left have lost their entries
         if excess <= 0 < max_bytes:
             break
-        surplus.append(item)
-        excess -= item.nbytes
+        surplus += group
+        excess -= sum(item.nbytes for item in group)
     return surplus
-
-
-def _position(item: Item) -> int:
-    return int(item.name.rpartition("-")[2].partition(".")[0])

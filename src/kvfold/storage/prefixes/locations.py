@@ -1,6 +1,8 @@
 """Where a prefix store keeps its files. Every failure of a location is an OSError."""
 
+import errno
 import os
+import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +14,8 @@ from kvfold.storage.files import read_file, write_file
 
 # A store shares its folder with no file of anyone else's, nor with a later layout.
 SUBFOLDER = "prefixes-v1"
+# A store leaves a twentieth of its disk free for other programs, and need not leave more than this.
+_SPARE_SHARE, _MOST_SPARE_BYTES = 20, 2 * 10**9
 
 
 class Item(NamedTuple):
@@ -61,6 +65,11 @@ class LocalFolder:
     def create(self, name: str, pieces: Sequence[memoryview]) -> None:
         path = self._root / name
         self._root.mkdir(0o700, parents=True, exist_ok=True)  # the files hold the text
+        disk = shutil.disk_usage(self._root)
+        spare = min(disk.total // _SPARE_SHARE, _MOST_SPARE_BYTES)
+        # Labels are tiny, and without one a document could not be removed. Some file systems report no size.
+        if disk.total and disk.free - sum(x.nbytes for x in pieces) < spare and not name.endswith(".label"):
+            raise OSError(errno.ENOSPC, "its disk is nearly full, and kvfold store prune makes room")
         path.parent.mkdir(exist_ok=True)
         # After a power cut the checksum finds what did not reach the disk.
         write_file(path, pieces, replace=False, durable=False)

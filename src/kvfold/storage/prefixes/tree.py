@@ -8,7 +8,7 @@ what is valid at one length only, and lies in a folder named after the block in 
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -21,10 +21,11 @@ from kvfold.cache.sharing import Tokens as Tokens
 from kvfold.cache.sharing import shared_tokens
 from kvfold.errors import CacheFileError
 from kvfold.storage.container import Contents, header_end, parse, peek, require, serialise, validating
+from kvfold.storage.prefixes.labels import add_label
 from kvfold.storage.prefixes.locations import Location
 
 NAME = re.compile(r"[0-9a-f]{32}-(?P<start>\d+)(\.block|/[0-9a-f]{32}-(?P<length>\d+)\.state)")
-_KIND = "prefix"
+KIND = "prefix"
 _FIRST_READ = 16 << 10
 _READ_AHEAD = 2
 
@@ -64,12 +65,12 @@ def without_advice(error: CacheFileError) -> str:
 
 
 class Branch:
-    """One prompt's way through the tree of one `key`."""
+    """One prompt's way through the tree of one `key`. `documents` name those that the prompt holds."""
 
-    def __init__(self, location: Location, key: str, tokens: Tokens) -> None:
+    def __init__(self, location: Location, key: str, tokens: Tokens, documents: Sequence[str] = ()) -> None:
         self.steps: list[Step] = []
         self.written_bytes = 0
-        self._location, self._key, self._tokens = location, key, tokens
+        self._location, self._key, self._tokens, self._documents = location, key, tokens, documents
         self._damaged: set[str] = set()
         self._used_states: set[str] = set()
 
@@ -129,8 +130,10 @@ class Branch:
     def extend(self, make_block: Callable[[int], tuple[Contents, int]]) -> bool:
         """Stores the rest of the tokens, and says whether there were any. `make_block(start)` also gives its stop."""
         has_written = False
+        self._name_documents(self.steps)
         while (start := self.length) < len(self._tokens):
             contents, stop = make_block(start)
+            count = len(self.steps)
             step = Step(self._label(start + 1, start), start, stop)
             parent = self.steps[-1].name if self.steps else None
             contents.manifest |= {"parent": parent, "tokens": self._tokens[start:stop].tolist()}
@@ -141,6 +144,7 @@ class Branch:
                 self.follow()
                 if self.length == start:
                     raise OSError(f"{step.name} can be neither read nor replaced")
+            self._name_documents(self.steps[count:])
         return has_written
 
     def add_state(self, length: int, contents: Contents) -> None:
@@ -151,10 +155,14 @@ class Branch:
         """From the leaf to the root, so that no block is older than one that needs it."""
         self._location.touch([*self._used_states, *(step.name for step in reversed(self.steps))])
 
+    def _name_documents(self, steps: list[Step]) -> None:
+        for step in steps if self._documents else ():
+            self.written_bytes += add_label(self._location, step.stem, step.stop, self._documents)
+
     def _create(self, name: str, contents: Contents) -> bool:
         contents.manifest["name"] = name
         try:
-            self._location.create(name, pieces := serialise(_KIND, contents))
+            self._location.create(name, pieces := serialise(KIND, contents))
         except FileExistsError:
             return False
         self.written_bytes += sum(piece.nbytes for piece in pieces)
@@ -194,7 +202,7 @@ class Branch:
 
 
 def _checked(name: str, data: memoryview, with_tensors: bool = True) -> Contents:
-    contents = parse(name, _KIND, data, with_tensors)
+    contents = parse(name, KIND, data, with_tensors)
     if contents.manifest.get("name") != name:
         raise CacheFileError(f"{name} holds another entry. Remove it.")
     return contents
