@@ -3,6 +3,7 @@
 import enum
 import functools
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -17,6 +18,7 @@ from transformers import PreTrainedModel
 from kvfold.cache.settings import Settings
 from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.overrides import own_forward
+from kvfold.hf.hooks import only_watches
 from kvfold.hf.model import outer_model, text_config
 from kvfold.storage.cache_file import add_settings
 from kvfold.storage.container import Contents, bytes_of
@@ -60,6 +62,7 @@ def describe_model(model: nn.Module, with_idle_adapters: bool = False) -> dict[s
         "weights": digest_tensors(tensors),
         "adapters": digest_json(adapters) if adapters else None,
         "config": json.loads(json.dumps(config, default=_plain)),
+        "hooks": digest_json(hooks) if (hooks := _steering(outer)) else None,
     } | ({"arithmetic": digest_json(arithmetic)} if arithmetic else {})
 
 
@@ -84,7 +87,10 @@ def model_difference(saved: Any, model: nn.Module, version: int) -> str | None:
             return f"its {key} was {was!r:.200}, and this one's is {value!r:.200}"
     if saved["weights"] != now["weights"]:
         return "its weights or their dtype differ"
-    if version > 1 and saved.get("arithmetic") != now.get("arithmetic"):
+    # Earlier releases did not record hooks.
+    if (version > 1 and saved.get("arithmetic") != now.get("arithmetic")) or saved.get("hooks", now["hooks"]) != now[
+        "hooks"
+    ]:
         return "its layers are quantised, hooked or replaced in another way"
     return "its active adapters differ" if saved["adapters"] != now["adapters"] else None
 
@@ -105,7 +111,11 @@ def store_keys(model: PreTrainedModel, settings: Settings, length: int) -> list[
     if settings.model.rope_base is not None:  # the first release stored prompts past it, and they are wrong
         rest.append("within the base context")
     eras = (False, True) if len(getattr(model, "peft_config", None) or ()) > 1 else (False,)
-    return list(dict.fromkeys(digest_json([describe_model(model, era), *rest]) for era in eras))
+    descriptions = [describe_model(model, era) for era in eras]
+    for description in descriptions:
+        if description["hooks"] is None:  # so that a plain model keeps its key
+            del description["hooks"]
+    return list(dict.fromkeys(digest_json([description, *rest]) for description in descriptions))
 
 
 def _adapter_layers(model: nn.Module) -> list[Any]:
@@ -137,10 +147,68 @@ def _arithmetic(model: nn.Module, tensors: list[Tensor]) -> list[Any]:
             raise UnsupportedModel("With adapter_names, each row has another model. Use set_adapter instead.")
         if not (isinstance(module, PreTrainedModel) or _is_known(type(module))):
             found.append([name, _described(type(module)), _described(_public(vars(module)))])
-        # A hook on the embeddings, on a whole layer or on the head usually only watches.
-        if any(part.isdigit() for part in name.split(".")[:-1]):
+        if _is_within_a_layer(name):
             found += [[name, _described(x)] for x in _foreign_code(module)]
     return found
+
+
+def _steering(model: nn.Module) -> list[Any]:
+    """All other code that may change a result, wherever it sits, with the state that it reads."""
+    registry, modules, found = nn.modules.module, dict(model.named_modules()), []
+    everywhere = [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]
+    code = [("all", hook) for hook in everywhere if not (_is_known(hook) or only_watches(hook))]
+    for kind in dict.fromkeys(map(type, modules.values())):
+        home = getattr(kind.forward, "__globals__", {}).get("__name__", "torch.")
+        if _is_known(kind) and not home.startswith((*_KNOWN_CODE, "torch.", "typing_extensions", "warnings")):
+            code.append((kind.__qualname__, kind.forward))  # patched for the whole process
+    for name, module in modules.items():
+        changers = [x for x in _foreign_code(module) if x is own_forward(module) or not only_watches(x)]
+        if not _is_within_a_layer(name):
+            code += [(name, x) for x in changers]
+        elif state := [x for each in changers for x in _outside_state(each, modules.values())]:
+            found.append([name, _described(state)])
+        if (hook := vars(module).get("_hf_hook")) is not None:  # accelerate's kind
+            code += [(name, x) for x in getattr(hook, "hooks", [hook]) if not _is_known(x)]
+    return found + [[name, _described([x, *_outside_state(x, modules.values())])] for name, x in code]
+
+
+def _outside_state(code: Any, own_modules: Iterable[nn.Module]) -> Iterator[Any]:
+    """What `_described` does not see of some code: its global variables, its object's methods, and other modules."""
+    pending, seen = [code], set(map(id, own_modules))
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, nn.Module):
+            yield [list(value.parameters()), list(value.buffers()), [_public(vars(x)) for x in value.modules()]]
+        elif isinstance(value, functools.partial):
+            pending += [value.func, *value.args, *value.keywords.values()]
+        elif isinstance(value, MethodType):
+            pending += [value.__func__, value.__self__]
+        elif isinstance(value, list | tuple | dict):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, FunctionType) and not value.__globals__.get("__name__", "").startswith(_KNOWN_CODE):
+            pending += [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
+            for name in sorted(_names(value.__code__) & value.__globals__.keys()):
+                x = value.__globals__[name]
+                is_imported = isinstance(x, FunctionType) and x.__globals__ is not value.__globals__
+                if not (is_imported or isinstance(x, ModuleType | type | logging.Logger)):
+                    yield [name, x]
+                    pending.append(x)
+        elif hasattr(value, "__dict__") and not (
+            isinstance(value, Tensor | ModuleType | type | FunctionType | enum.Enum) or _is_known(value)
+        ):
+            methods = [x for x in vars(type(value)).values() if isinstance(x, FunctionType)]
+            yield [method.__code__ for method in methods]
+            pending += [*vars(value).values(), *methods]
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
+
+
+def _is_within_a_layer(name: str) -> bool:
+    return any(part.isdigit() for part in name.split(".")[:-1])
 
 
 def has_hooked_layers(model: nn.Module) -> bool:
