@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, DynamicCache
 
 import kvfold
 from kvfold.batch.questions import answer_questions
-from kvfold.reader import Reader
+from kvfold.serving.answers import Answerer
 from kvfold.text.prompts import Prompts
 
 TOPICS = "loops", "the with statement", "class attributes", "names that are not bound"
@@ -32,22 +32,22 @@ def configure(parser: Any) -> None:
     parser.add_argument("--dtype", default="bfloat16")
 
 
-def stock_seconds(model: Any, reader: Reader, new_tokens: int) -> tuple[float, float]:
+def stock_seconds(model: Any, prompts: Prompts, new_tokens: int) -> tuple[float, float]:
     began, cache = time.perf_counter(), DynamicCache(config=model.config)
-    model(torch.tensor([reader.prefix]), cache=cache, logits_to_keep=1)
+    model(torch.tensor([prompts.prefix()]), cache=cache, logits_to_keep=1)
     read = time.perf_counter()
     for question in QUESTIONS:
-        ids = torch.tensor([reader.prompts.conversation([question])])
+        ids = torch.tensor([prompts.conversation([question])])
         model.generate(ids, attention_mask=torch.ones_like(ids), cache=copy.deepcopy(cache), max_new_tokens=new_tokens)
     return read - began, time.perf_counter() - read
 
 
-def kvfold_seconds(reader: Reader, new_tokens: int) -> tuple[float, float]:
-    with kvfold.Engine(reader.model) as engine:
-        began = time.perf_counter()
-        engine.generate(kvfold.Request([*reader.prefix, 0], 0, boundaries=[len(reader.prefix)], share_all=False))
+def kvfold_seconds(model: Any, prompts: Prompts, new_tokens: int) -> tuple[float, float]:
+    with kvfold.Engine(model, prompts.tokenizer) as engine:
+        began, answerer = time.perf_counter(), Answerer(engine, prompts)
+        answerer.read()
         read = time.perf_counter()
-        outcomes = answer_questions(engine, reader, QUESTIONS, new_tokens)
+        outcomes = answer_questions(answerer, QUESTIONS, new_tokens)
         assert all(outcome["new_tokens"] == new_tokens for outcome in outcomes)
         return read - began, time.perf_counter() - read
 
@@ -56,9 +56,9 @@ def main() -> None:
     options = start(__doc__, configure)
     dtype, tokenizer = getattr(torch, options.dtype), AutoTokenizer.from_pretrained(MODEL)
     stock, model = load(dtype, attached=False), load(dtype)
-    stock.generation_config.eos_token_id = model.generation_config.eos_token_id = None
-    reader = Reader(model, Prompts(tokenizer, tokenizer.decode(token_ids(texts()["manual"], options.tokens)[0]), None))
-    theirs, ours = stock_seconds(stock, reader, options.new_tokens), kvfold_seconds(reader, options.new_tokens)
+    stock.generation_config.suppress_tokens = model.generation_config.suppress_tokens = [tokenizer.eos_token_id]
+    prompts = Prompts(tokenizer, tokenizer.decode(token_ids(texts()["manual"], options.tokens)[0]), None)
+    theirs, ours = stock_seconds(stock, prompts, options.new_tokens), kvfold_seconds(model, prompts, options.new_tokens)
     parts = zip(("Reading", "Answering", "Both"), (*theirs, sum(theirs)), (*ours, sum(ours)), strict=True)
     rows = [[name, f"{one:.1f}", f"{other:.1f}", f"{one / other:.2f}"] for name, one, other in parts]
     table([f"{options.tokens:,} tokens", "transformers, s", "kvfold int8, s", "Times as fast"], rows)

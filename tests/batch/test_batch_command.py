@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import torch
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from kvfold.batch import worker
 from kvfold.batch.jobs import digest, read_jobs
 from kvfold.batch.results import open_results
 from kvfold.hf.attaching.runner import Runner
+from kvfold.text.prompts import END_OF_DOCUMENTS
 
 HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
 QUESTIONS = ["When?", "How often do the boats leave?", "Why?", "Who?"]
@@ -42,7 +44,8 @@ def stock_answers(folder, rows):
         ]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
-        yield tokenizer.decode(ids, skip_special_tokens=True).strip(), len(ids)
+        has_ended = ids[-1] in torch.tensor(model.generation_config.eos_token_id)
+        yield tokenizer.decode(ids[:-1] if has_ended else ids, skip_special_tokens=True).strip(), len(ids)
 
 
 @pytest.fixture
@@ -90,9 +93,18 @@ def test_each_row_gets_the_answer_that_the_stock_model_gives_it_alone(batch, bat
     assert code == 0
     assert [(result["answer"], result["new_tokens"]) for result in results] == list(stock_answers(folder, ROWS))
     assert family != "llama" or len({result["new_tokens"] for result in results}) > 1
+    assert {result["finish_reason"] for result in results if result["new_tokens"] < 6} == {"stop"}
     assert [result["row"] for result in results] == list(range(1, 9))
-    assert sum(fed) < 4 * len(HARBOUR)  # it was read once, and not for each of its questions
+    marks = len(ROWS) * len(END_OF_DOCUMENTS)
+    assert sum(fed) - marks < 4 * len(HARBOUR)  # it was read once, and not for each of its questions
     assert batches == [4, 4]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_an_answer_that_was_cut_short_says_so_also_after_resuming(batch, tmp_path, name):
+    for _ in range(2):
+        _, [result], notes = batch(ROWS[:1], "--max-new-tokens", 1, output=tmp_path / name)
+        assert (result["finish_reason"], "cut short by --max-new-tokens" in notes) == ("length", True)
 
 
 @pytest.mark.parametrize("options", [("--format", "int8"), ("--evict", "keydiff", "--compression-ratio", 0.5)])
@@ -289,7 +301,7 @@ def test_other_columns_are_carried_and_do_not_decide_the_answer(batch, batches, 
     row = ROWS[1] | {"team": "Ports", "answer": "Gold", "Key": [1], "input_answer": 2}
     (first,), (second,) = batch([row])[1], batch([row | {"team": "Mills"}])[1]
     carried = {"team": "Ports", "input_answer": "Gold", "input_Key": [1], "input_input_answer": 2}
-    assert list(first) == ["row", "id", "question", *carried, "answer", "new_tokens", "key"]
+    assert list(first) == ["row", "id", "question", *carried, "answer", "new_tokens", "finish_reason", "key"]
     assert first | carried == first
     assert (second, batches) == (first | {"team": "Mills"}, [1])
 

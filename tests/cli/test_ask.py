@@ -148,10 +148,10 @@ def test_a_second_question_computes_only_its_own_tokens(cli, tmp_path, document,
 
     monkeypatch.setattr(step.Step, "__init__", counting)
     cli(*command, "-q", "When?", "-q", "How often?")
-    assert computed[-1] == len("How often?|assistant: ")
+    assert computed[-1] == len(f"{prompts.END_OF_DOCUMENTS}How often?|assistant: ")
     computed.clear()
     assert json.loads(cli(*command, "--json", "-q", "Why?")[1])["cache"]["reused_tokens"] > len(TEXT)
-    assert computed == [len("Why?|assistant: ")]
+    assert computed == [len(f"{prompts.END_OF_DOCUMENTS}Why?|assistant: ")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not move their cache folder")

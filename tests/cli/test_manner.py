@@ -12,10 +12,11 @@ from models import build, save_chat_model, save_vision_model
 from PIL import Image
 
 from kvfold.documents.sources import Image as ImageFile
-from kvfold.hf.caching.cache import Cache
 from kvfold.hf.images.prompts import ImagePrompts
 from kvfold.hf.loading import load_model, load_processor, load_tokenizer
-from kvfold.reader import Conversation, Reader
+from kvfold.runtime.sampler import Sampler
+from kvfold.serving.answers import Answerer
+from kvfold.serving.engine import Engine
 from kvfold.text.prompts import END_OF_DOCUMENTS, Prompts
 
 TEXT = "The harbour opens at six."
@@ -83,15 +84,17 @@ def test_reasoning_is_off_by_default_and_never_in_the_answer(cli, chat_model, tm
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=are_special)
     tokenizer.chat_template += "{% if enable_thinking is not false %}!{% endif %}"
     tokenizer.save_pretrained(folder)
+    build("llama", vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder)
     script, calls = "<think>\nSo é.\n</think>\n\nAt six. <|end|>", []
 
-    def generate(model, ids, streamer, max_new_tokens, **options):
-        calls.append((tokenizer.decode(ids[0, -1]) == "!", max_new_tokens))
-        for piece in (ids, *torch.tensor(tokenizer.encode(script)[:max_new_tokens])[:, None]):
-            streamer.put(piece)
-        streamer.end()
+    def submit(engine, request, submit=Engine.submit):
+        job = submit(engine, request)
+        if request.max_new_tokens:
+            calls.append((tokenizer.decode(request.prompt[-1]) == "!", job.request.max_new_tokens))
+        return job
 
-    monkeypatch.setattr(hf.LlamaForCausalLM, "generate", generate)
+    monkeypatch.setattr(Engine, "submit", submit)
+    monkeypatch.setattr(Sampler, "choose", lambda self, *_: tokenizer.encode(script)[len(self.tokens)])
     _, out, err = cli("ask", "--model", folder, "-q", "When?", stdin=TEXT)
     assert (out, "Thinking: So é.\n" in err) == ("At six.\n", True)
     result = json.loads(cli("ask", "--model", folder, "-q", "When?", "--thinking", "--json", stdin=TEXT)[1])
@@ -153,12 +156,12 @@ def test_images_are_read_once_and_told_apart_by_content(cli, vision_model, chat_
     assert "does not read images" in cli("ask", one, "--model", chat_model, "-q", "What?")[2]
 
 
-def test_images_are_read_again_where_the_cache_cannot_go_on(vision_model, monkeypatch):
+def test_images_are_read_again_where_the_cache_cannot_go_on(vision_model):
     prompts = ImagePrompts(load_processor(vision_model), [ImageFile("a", "image/png", picture(1))], TEXT, None)
-    reader = Reader(load_model(vision_model), prompts)
-    cache = reader.read(Cache(reader.model, format="exact"))
-    monkeypatch.setattr("kvfold.reader.rope_switch", lambda config: len(reader.prefix) + 1)
-    assert Conversation(reader, cache).ask("What?", 6).text == stock_answer(vision_model, [picture(1)], ["What?"])
+    with Engine(load_model(vision_model), prompts.tokenizer, "exact") as engine:
+        (answerer := Answerer(engine, prompts)).read()
+        engine.forget()
+        assert answerer.submit(["What?"], 6).wait().text == stock_answer(vision_model, [picture(1)], ["What?"])
 
 
 def test_a_hybrid_that_gives_images_positions_of_their_own(cli, tmp_path):

@@ -10,10 +10,10 @@ import warnings
 import pytest
 from models import pair, prompt
 
-from kvfold import PrefixStore, reader
+from kvfold import PrefixStore
 from kvfold.cli import output
-from kvfold.hf.answers import Answer
 from kvfold.progress import progress_bar
+from kvfold.serving.answers import Answering
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m"
 
@@ -24,13 +24,13 @@ def assert_harmless(printed):
 
 
 def test_an_answer_in_pieces_and_a_warning(cli, chat_model, monkeypatch):
-    def answer(model, tokenizer, prompt, cache, limit, show, *others):
+    def answer(self, show, show_reasoning, wait=Answering.wait):
         warnings.warn(HOSTILE, stacklevel=1)
         for piece in HOSTILE:
             show(piece)
-        return Answer(HOSTILE, [1], 0.1, None)
+        return wait(self)._replace(text=HOSTILE)
 
-    monkeypatch.setattr(reader, "stream_answer", answer)
+    monkeypatch.setattr(Answering, "wait", answer)
     _, out, err = cli("ask", "--model", chat_model, "-q", HOSTILE, stdin="Text")
     assert_harmless(out)
     assert_harmless(err)

@@ -76,4 +76,7 @@ def test_a_batch_output_named_csv_resumes_as_csv(sample, cli, tmp_path):
     with open(output, encoding="utf-8-sig", newline="") as file:
         first, *others = csv.DictReader(file)
     stored = json.loads((DATA / "batch-v1.jsonl").read_text().splitlines()[0])
-    assert (first, len(others)) == ({name: str(value) for name, value in stored.items()} | {"error": ""}, 2)
+    assert (first, len(others)) == (
+        {name: str(value) for name, value in stored.items()} | {"finish_reason": "", "error": ""},
+        2,
+    )

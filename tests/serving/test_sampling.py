@@ -13,7 +13,7 @@ from transformers import TopPLogitsWarper
 import kvfold
 from kvfold import Engine, Request, Sampling
 from kvfold.hf.loading import load_model, load_tokenizer
-from kvfold.hf.processors import warpers
+from kvfold.runtime.sampler import narrowed
 from kvfold.text.stream import TextStream
 
 PROMPT = models.prompt(20)
@@ -68,7 +68,19 @@ def test_biases_penalties_and_draws_without_a_seed(engine):
 @given(st.integers(0, 99), st.floats(0, 0.99), st.sampled_from([0.1, 1, 8]))
 def test_top_p_keeps_what_a_whole_sort_keeps(seed, top_p, spread):
     scores = torch.randn(1, 300, generator=torch.Generator().manual_seed(seed)) * spread
-    assert torch.equal(warpers(1, 0, top_p, 0)[0](None, scores), TopPLogitsWarper(top_p)(None, scores))
+    assert torch.equal(narrowed(scores[0], Sampling(1, top_p=top_p))[None], TopPLogitsWarper(top_p)(None, scores))
+
+
+def test_the_checkpoints_own_controls_apply_as_in_generate():
+    model, prompt = models.build("llama"), torch.cat([PROMPT, PROMPT[:, :5]], 1)
+    answers = [models.generate(model, prompt, new=20)[0][0, 25:].tolist()]
+    for name in ("suppress_tokens", "bad_words_ids", "no_repeat_ngram_size"):
+        last = answers[-1]
+        value = {"suppress_tokens": last[:1], "bad_words_ids": [last[2:4], last[6:7]], "no_repeat_ngram_size": 1}[name]
+        setattr(model.generation_config, name, value)
+        answers.append(models.generate(model, prompt, new=20)[0][0, 25:].tolist())
+        with Engine(model, setting="exact") as engine:
+            assert engine.generate(Request(prompt[0], 20)).choices[0].token_ids == answers[-1] != last
 
 
 @pytest.mark.parametrize("new", [0, 2])

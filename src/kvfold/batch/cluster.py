@@ -23,13 +23,15 @@ class _RemoteWorker:
         self._recipe = recipe
         self._worker: Worker | None = None
 
-    def answer(self, text: str | None, questions: Sequence[str]) -> tuple[list[Outcome] | str, list[str]]:
+    def answer(
+        self, text: str | None, questions: Sequence[str], paths: Sequence[str]
+    ) -> tuple[list[Outcome] | str, list[str]]:
         """With no text, it only loads the model."""
         result: list[Outcome] | str
         with warnings.catch_warnings(record=True) as caught:
             try:
                 self._worker = self._worker or Worker(self._recipe)
-                result = [] if text is None else self._worker.answer(text, questions)
+                result = [] if text is None else self._worker.answer(text, questions, paths)
             except KVFoldError as error:
                 result = str(error)
         return result, [str(warning.message) for warning in caught]
@@ -81,7 +83,7 @@ class _Schedule:
 
     def _start(self, slot: _Slot) -> None:
         slot.actor = self._kind.remote(self._recipe)
-        self._calls[slot.actor.answer.remote(None, [])] = slot
+        self._calls[slot.actor.answer.remote(None, [], [])] = slot
 
     def _hand_out(self) -> Iterator[Finished]:
         for slot in list(self._idle):
@@ -99,7 +101,7 @@ class _Schedule:
                     yield task.failed(str(error))
                     continue
                 self._idle.remove(slot)
-                slot.running, self._calls[slot.actor.answer.remote(text, task.questions)] = task, slot
+                slot.running, self._calls[slot.actor.answer.remote(text, task.questions, task.paths)] = task, slot
 
     def _collect(self, call: Any) -> Iterator[Finished]:
         slot = self._calls.pop(call)

@@ -14,7 +14,7 @@ from kvfold.errors import InvalidInput
 Record = dict[str, Any]
 
 FIRST_FIELDS = ("row", "id", "question")
-LAST_FIELDS = ("answer", "new_tokens", "error", "key")
+LAST_FIELDS = ("answer", "new_tokens", "finish_reason", "error", "key")
 _WAY_OUT = "Choose another --output, or delete it to start again."
 
 _LINE_START = b'{"row": '
@@ -79,13 +79,16 @@ def _csv_records(data: bytes) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text, newline=""))
     (_, header), *rows = [(reader.line_num, cells) for cells in reader if cells]
-    if tuple(header[-len(LAST_FIELDS) :]) != LAST_FIELDS:
+    own = header[header.index("answer") :] if "answer" in header else []
+    if {*own, "finish_reason"} != set(LAST_FIELDS):  # earlier releases had no such column
         yield 1, None
     for number, cells in rows:
         if len(cells) == len(header) and _KEY.fullmatch(cells[-1]):
             texts = (cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell for cell in cells)
             record: Record = dict(zip(header, texts, strict=True))
             record |= {name: int(record[name]) if record[name].isdecimal() else None for name in ("row", "new_tokens")}
+            if "finish_reason" not in own or not record["finish_reason"]:
+                record.pop("finish_reason", None)
             del record["answer" if record["error"] else "error"]
             yield number, record
         elif number != rows[-1][0]:  # the last may have been cut short

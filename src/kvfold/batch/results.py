@@ -14,7 +14,7 @@ from kvfold.batch.outputs import FIRST_FIELDS, LAST_FIELDS, Csv, JsonLines, Reco
 from kvfold.errors import InvalidInput
 from kvfold.storage.files import write_file
 
-Outcome = dict[str, Any]  # an answer and its count of tokens, or an error
+Outcome = dict[str, Any]  # an answer, its count of tokens and why it ended, or an error
 
 
 class Results:
@@ -27,11 +27,7 @@ class Results:
         records, keys = list(read_records(path)), {job.key for job in jobs}
         # Errors are left out, so that their rows are tried again.
         answered = [record for record in records if "answer" in record]
-        self.outcomes = {
-            record["key"]: {"answer": record["answer"], "new_tokens": record.get("new_tokens")}
-            for record in answered
-            if record["key"] in keys
-        }
+        self.outcomes = {record["key"]: _outcome_of(record) for record in answered if record["key"] in keys}
         self.outdated = [record for record in answered if record["key"] not in keys]
         if not redo and (strangers := self._not_from_edits(records)):
             raise InvalidInput(
@@ -79,6 +75,13 @@ class Results:
         rows = {str(job.row) for job in waiting if job.id is None and is_aligned}
         labels = ((cell_text(record.get("id")), cell_text(record.get("row"))) for record in outdated)
         return sum(label not in ids if label else row not in rows for label, row in labels)
+
+
+def _outcome_of(record: Record) -> Outcome:
+    """A `finish_reason` before the answer is a field that an earlier release copied from the job file."""
+    outcome = {"answer": record["answer"], "new_tokens": record.get("new_tokens")}
+    own = list(record)[list(record).index("answer") :]
+    return outcome | {"finish_reason": record["finish_reason"]} if "finish_reason" in own else outcome
 
 
 def _output_names(names: Iterable[str]) -> dict[str, str]:

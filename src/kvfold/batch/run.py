@@ -61,7 +61,7 @@ def _run_here(recipe: Recipe, plan: list[list[Task]], cleanup: ExitStack) -> Gen
             yield from (task.failed(problem) for task in tasks)
             continue
         for task in tasks:
-            yield list(zip(task.jobs, worker().answer(text, task.questions), strict=True))
+            yield list(zip(task.jobs, worker().answer(text, task.questions, task.paths), strict=True))
 
 
 def _overflow(tokenizer: Any, document: Document, context: int | None) -> str | None:

@@ -1,5 +1,6 @@
 """Cuts a job into tasks: some questions about one document."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,12 @@ class Task(NamedTuple):
     @property
     def questions(self) -> list[str]:
         return [job.question or "" for job in self.jobs]
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the files or folders that hold the document's text."""
+        sources = (job.document.source for job in self.jobs if job.document)
+        return sorted({os.path.abspath(source) for source in sources if not isinstance(source, str)})
 
     def failed(self, message: str) -> Finished:
         return [(job, {"error": message}) for job in self.jobs]

@@ -9,7 +9,7 @@ from kvfold.batch.results import Outcome
 from kvfold.errors import KVFoldError
 from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.loading import load_model, load_tokenizer, quieten_transformers
-from kvfold.reader import Reader
+from kvfold.serving.answers import Answerer
 from kvfold.serving.engine import Engine
 from kvfold.setting import Setting
 from kvfold.storage.prefixes.choice import StoreChoice
@@ -40,17 +40,15 @@ class Worker:
         # Only one document is held at a time, and it may take all the memory that there is.
         limits = dict.fromkeys(("max_bytes", "max_running", "max_waiting"), sys.maxsize)
         self._engine = Engine(self._model, self._tokenizer, recipe.setting, store, **limits)
-        self._last: tuple[str, Reader] | None = None
+        self._last: tuple[str, Prompts] | None = None
 
-    def answer(self, text: str, questions: Sequence[str]) -> list[Outcome]:
+    def answer(self, text: str, questions: Sequence[str], documents: Sequence[str] = ()) -> list[Outcome]:
         try:
             if self._last is None or self._last[0] != text:
                 self._engine.forget()
-                self._last = (
-                    text,
-                    Reader(self._model, Prompts(self._tokenizer, text, self._engine.context_length, self._memos)),
-                )
-            outcomes = answer_questions(self._engine, self._last[1], questions, self._max_new_tokens)
+                self._last = text, Prompts(self._tokenizer, text, self._engine.context_length, self._memos)
+            answerer = Answerer(self._engine, self._last[1], documents)
+            outcomes = answer_questions(answerer, questions, self._max_new_tokens)
         except KVFoldError as error:
             return [{"error": str(error)}] * len(questions)
         self._engine.flush()  # other workers may now be given this document

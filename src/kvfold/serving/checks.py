@@ -47,6 +47,8 @@ def checked(request: Request, vocabulary: int, context: int | None, has_tokenize
         raise InvalidInput("Stop strings, schemas and grammars need text. Give the engine a tokenizer.")
     if not isinstance(request.cache_salt, str | None):
         raise InvalidInput("cache_salt must be a string.")
+    if isinstance(request.documents, str) or not all(isinstance(name, str) for name in request.documents):
+        raise InvalidInput("documents must be a list of paths, as strings.")
     logprobs = 0 if request.echo and request.logprobs is None else request.logprobs
     return replace(
         request,
@@ -55,6 +57,7 @@ def checked(request: Request, vocabulary: int, context: int | None, has_tokenize
         sampling=_checked_sampling(request.sampling, vocabulary),
         n=whole_number("n", request.n, 1, MAX_CHOICES),
         stop=stops,
+        documents=tuple(request.documents),
         stop_token_ids=_token_ids("stop_token_ids", request.stop_token_ids, vocabulary).tolist(),
         min_new_tokens=whole_number("min_new_tokens", request.min_new_tokens, 0),
         logprobs=None if logprobs is None else whole_number("logprobs", logprobs, 0, MAX_LOGPROBS),

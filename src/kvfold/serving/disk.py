@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
@@ -42,6 +42,7 @@ class Disk:
         self._reader, self._writer = ThreadPoolExecutor(1, "kvfold-load"), ThreadPoolExecutor(1, "kvfold-save")
         self._lock = threading.Lock()
         self._backlog: dict[tuple[Key, bytes], Sequence] = {}
+        self._names: dict[tuple[Key, bytes], set[str]] = {}  # of the documents in the backlog
         self._writing: Sequence | None = None
         self._is_writer_busy = self._is_used = False
         self._last_read: Future[None] | None = None
@@ -53,8 +54,10 @@ class Disk:
         self._last_read = self._reader.submit(lambda: None)  # something to wait for that holds no pages
         return future
 
-    def save(self, key: Key, sequence: Sequence) -> None:
+    def save(self, key: Key, sequence: Sequence, documents: Collection[str]) -> None:
         with self._lock:
+            self._names = {name: x for name, x in self._names.items() if name in self._backlog}
+            self._names.setdefault((key, sequence.ids), set()).update(documents)
             self._backlog[key, sequence.ids], self._is_used = sequence, True
             if len(self._backlog) > _LONGEST_BACKLOG:
                 del self._backlog[next(iter(self._backlog))]
@@ -86,10 +89,10 @@ class Disk:
         self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
 
-    def _branch(self, key: Key, tokens: Tokens) -> Branch:
+    def _branch(self, key: Key, tokens: Tokens, documents: Collection[str] = ()) -> Branch:
         salt, is_long = key
         name = self._keys[is_long] if salt is None else digest_json([self._keys[is_long], salt])
-        return Branch(self._store._location, name, tokens.astype("<i8"))
+        return Branch(self._store._location, name, tokens.astype("<i8"), sorted(documents))
 
     @torch.no_grad()
     def _load(self, key: Key, tokens: Tokens, shortest: int) -> Loaded:
@@ -111,15 +114,16 @@ class Disk:
                 if not self._backlog:
                     return
                 self._writing = self._backlog.pop(name := next(iter(self._backlog)))
+                documents = self._names.pop(name)
             try:
-                self._write(name[0], self._writing)
+                self._write(name[0], self._writing, documents)
             except Exception as error:
                 self._warn("written", error)
 
-    def _write(self, key: Key, sequence: Sequence) -> None:
+    def _write(self, key: Key, sequence: Sequence, documents: Collection[str]) -> None:
         marks = [x.mark for x in sequence.recurrent.regular if x.mark < sequence.length] if sequence.recurrent else []
         earlier = [prefix for mark in marks if (prefix := shareable_prefix(sequence, mark))]
-        self._store._store(self._branch(key, sequence.token_ids), self._model_name, sequence, earlier)
+        self._store._store(self._branch(key, sequence.token_ids, documents), self._model_name, sequence, earlier)
 
     def _warn(self, verb: str, error: Exception) -> None:
         warnings.warn(f"The store {self._store} cannot be {verb} ({error!r}). Going on without it.", stacklevel=1)

@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -11,9 +12,11 @@ from torch import nn
 
 from kvfold.cache.sequence import encode_ids
 from kvfold.checks import whole_number
+from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.runner import Runner
 from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.model import input_device
+from kvfold.runtime.sampler import Sampler
 from kvfold.serving.checks import checked
 from kvfold.serving.disk import Disk
 from kvfold.serving.grammar import GrammarCompiler
@@ -21,7 +24,6 @@ from kvfold.serving.job import Job
 from kvfold.serving.memory import default_limit
 from kvfold.serving.requests import EngineClosed, EngineStats, Event, Logprob, QueueFull, Request, Result
 from kvfold.serving.rows import Row, Work
-from kvfold.serving.sampling import Sampler
 from kvfold.serving.scheduler import Scheduler, too_large
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
@@ -50,7 +52,12 @@ class Engine:
         self._max_waiting, self._tokenizer = whole_number("max_waiting", max_waiting, 1), tokenizer
         self._runner = runner = Runner(model, setting, tokenizer)
         limit = default_limit(input_device(runner.model)) if max_bytes is None else parse_size(max_bytes, "max_bytes")
-        disk = None if store is None else Disk(store if isinstance(store, PrefixStore) else PrefixStore(store), runner)
+        disk = None
+        if store is not None:
+            try:
+                disk = Disk(store if isinstance(store, PrefixStore) else PrefixStore(store), runner)
+            except UnsupportedModel as error:
+                warnings.warn(f"The store is not used. {error}", stacklevel=2)
         self.context_length = runner.context
         self._grammars = GrammarCompiler(tokenizer, runner.vocabulary, runner.end_tokens)
         self._scheduler, self._lock = Scheduler(runner, disk, limit, *sizes), threading.Lock()
@@ -73,11 +80,13 @@ class Engine:
         ends = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else runner.end_tokens)
         rows = []
         for choice in range(request.n):
-            sampler = Sampler(request, choice, runner.generation_config, ends, grammar and grammar.copy())
-            text = None
+            own, text = grammar and grammar.copy(), None
+            controls = runner.generation_config, ends, request.min_new_tokens, own and own.mask
+            sampler = Sampler(request.sampling, request.prompt, choice, *controls)
             if self._tokenizer is not None:
-                text = TextStream(self._tokenizer, request.prompt, request.stop, request.skip_special_tokens)
-            rows.append(Row(work, choice, runner.settings, sampler, text, ends))
+                options = request.stop, request.skip_special_tokens, request.reasoning
+                text = TextStream(self._tokenizer, request.prompt, *options)
+            rows.append(Row(work, choice, runner.settings, sampler, own, text, ends))
         work.unborn = rows[1:]
         with self._lock:
             self._check_open()
@@ -117,6 +126,7 @@ class Engine:
                 for work in self._scheduler.open.copy():
                     work.job.cancel()
             self._thread.join()
+            self._grammars.close()
             atexit.unregister(self._abort)
 
     def __enter__(self) -> Self:

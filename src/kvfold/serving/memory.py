@@ -82,8 +82,8 @@ class Holdings:
         if sequence.recurrent:
             row.sequence = sequence = sequence._replace(recurrent=sequence.recurrent.alone())
         self.idle.add(row.key, sequence, is_boundary)
-        if self.disk is not None and saves:
-            self.disk.save(row.key, sequence)
+        if self.disk is not None and saves and row.request.store:
+            self.disk.save(row.key, sequence, row.request.documents)
 
     def place(self, row: Row) -> bool:
         """Gives the row its first sequence, or leaves it waiting for one. Returns False if there is no room for it."""
@@ -104,7 +104,8 @@ class Holdings:
         if not self._has_room(row, found):
             return False
         shortest = max(row.shortest, reused + (1 if self._settings.compressed else PAGE_TOKENS) if reused else 1)
-        if self.disk is not None and shortest <= len(tokens) and (not row.loads or (lacks_room and row.loads < _LOADS)):
+        may_load = row.request.store and (not row.loads or (lacks_room and row.loads < _LOADS))
+        if self.disk is not None and may_load and shortest <= len(tokens):
             if lacks_room:  # only now is it known that the store has something worth the idle prefixes
                 self.trim(self._likely_bytes(known))
                 self._budget.limit = max(self.limit - self._unpaged(), 0)
@@ -115,8 +116,10 @@ class Holdings:
             known = max(known, self.idle.longest_match(row.key, tokens), *matches)
         row.loading = None
         row.begin(found, known)
-        if found is not None and (found is loaded or reused in row.boundaries):
-            self.idle.add(row.key, found, reused in row.boundaries)
+        if reused in row.boundaries:
+            self.keep(row)  # the store may lack it, or the names of this request's documents
+        elif found is not None and found is loaded:
+            self.idle.add(row.key, found)
         return True
 
     def _follow(self, row: Row, reused: int) -> bool:

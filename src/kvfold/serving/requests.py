@@ -1,26 +1,5 @@
 """What goes into the engine and what comes out. Every protocol translates to and from these.
 
-The engine is `kvfold.serving.engine.Engine`:
-
-    engine = Engine(
-        model,                  # attached for you if it is not yet
-        tokenizer=None,         # without one there is no text, so no stop strings and no schemas
-        setting="int8",         # a string such as "int4+kvzip:0.75", or a `Setting`
-        store=None,             # a location or a `PrefixStore`
-        max_bytes=None,         # a size such as "2GB"; None is a quarter of the device's memory
-        max_running=64,         # choices that share a step
-        max_waiting=1024,       # requests in the queue, past which `submit` raises QueueFull
-    )
-    job = engine.submit(request, on_event=None)   # from any thread
-    job.cancel()                # from any thread, at any time; the engine drops the work before its next step
-    for event in job: ...       # these three are for a job without `on_event`
-    async for event in job: ... # leaving either loop early cancels the job
-    job.result()                # waits, and returns a `Result` or raises the error of `Failed`
-    engine.generate(request)    # submit(request).result()
-    engine.stats()              # an `EngineStats`; never waits for the model
-    engine.context_length       # None if the model states none
-    engine.close(timeout=None)  # refuses new requests, drains, cancels what outlasts the timeout, and saves
-
 `submit` checks the request and raises at once: `QueueFull`, `ContextExceeded`, `TooLarge`, `EngineClosed`, or a plain
 `InvalidInput`. It compiles a schema in the caller's thread. `on_event` runs in the engine's thread, so it must be
 quick, like `loop.call_soon_threadsafe`. If it raises, its job is cancelled.
@@ -31,16 +10,21 @@ choices, and `Finished`. `Failed` may come at any point instead of the rest, eve
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kvfold.errors import InvalidInput, KVFoldError, OutOfPages
+from kvfold.runtime.sampling import GREEDY_BELOW as GREEDY_BELOW
+from kvfold.runtime.sampling import Logprob as Logprob
+from kvfold.runtime.sampling import Sampling as Sampling
+
+if TYPE_CHECKING:
+    from kvfold.hf.caching.stats import CacheStats
+    from kvfold.text.stream import Reasoning
 
 MAX_CHOICES = 16
-GREEDY_BELOW = 1e-5  # a temperature: dividing the logits by less could overflow
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
-MAX_GRAMMAR_BYTES = 64 << 10
 
 
 class QueueFull(KVFoldError):
@@ -64,25 +48,10 @@ class Cancelled(KVFoldError):
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """How each token is chosen. The defaults give what `generate(do_sample=False)` gives."""
-
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float | None = None  # as in transformers; None is the checkpoint's
-    presence_penalty: float = 0.0  # these two as in OpenAI's API, over the answer
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-
-
-@dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
     max_new_tokens: int | None = None  # None goes on to the end of the context; 0 only reads the prompt
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     n: int = 1  # choices, which share the prompt's pages
     stop: Sequence[str] = ()  # an answer's text ends before the first of these
     stop_token_ids: Sequence[int] = ()  # besides the model's own end tokens
@@ -99,20 +68,16 @@ class Request:
     boundaries: Sequence[int] = ()
     share_all: bool = True  # False neither reuses nor keeps anything past the last boundary
     model_inputs: Mapping[str, Any] | None = None  # `pixel_values` and the like, as the processor gave them
+    store: bool = True  # False reuses and keeps prefixes in memory only
+    documents: Sequence[str] = ()  # the paths of the files that the prompt holds, by which the store lists it
+    reasoning: "Reasoning | None" = None  # stop strings spare it, and it may have a budget
+    cache_stats: bool = False  # asks for `Finished.cache`
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
     reused_tokens: int  # those of the prompt that came from memory or the store
     new_tokens: int = 0  # of all choices, with the tokens that ended them
-
-
-class Logprob(NamedTuple):
-    """From the model's own distribution, before any sampling control."""
-
-    token_id: int
-    logprob: float | None  # None for a prompt's first token
-    top: tuple[tuple[int, float], ...] = ()  # token ids and their log probabilities, likeliest first
 
 
 class Started(NamedTuple):
@@ -145,6 +110,7 @@ class Delta(NamedTuple):
 
 class Finished(NamedTuple):
     usage: Usage
+    cache: "CacheStats | None" = None  # of the choice that ended last
 
 
 class Failed(NamedTuple):

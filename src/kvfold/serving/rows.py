@@ -12,10 +12,11 @@ from kvfold.cache.settings import Settings
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.images.media import MediaPrompt
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
+from kvfold.runtime.sampler import Sampler, logprobs_of
 from kvfold.serving.disk import Loaded
+from kvfold.serving.grammar import Grammar
 from kvfold.serving.job import Job
 from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
-from kvfold.serving.sampling import Sampler, logprobs_of
 from kvfold.storage.prefixes.entries import checkpoints
 from kvfold.text.stream import TextStream
 
@@ -44,11 +45,16 @@ class Row:
         choice: int,
         settings: Settings,
         sampler: Sampler,
+        grammar: Grammar | None,
         text: TextStream | None,
         end_tokens: frozenset[int],
     ) -> None:
         self.work, self.request, self.choice, self.ids = work, work.job.request, choice, work.ids
         self._settings, self._sampler, self._text, self._end_tokens = settings, sampler, text, end_tokens
+        self._grammar, request = grammar, self.request
+        # A request that only reads a document needs no logits, so its last token can be shared like the others.
+        self.only_reads = request.max_new_tokens == 0 and not request.echo and self.total in request.boundaries
+        self._last = len(request.prompt) - (not self.only_reads)
         self.loading: Future[Loaded] | None = None
         self.reset()
 
@@ -74,7 +80,7 @@ class Row:
 
     def _boundaries_after(self, reused: int) -> set[int]:
         """Where one text ends and the next begins. The policies compress each as a document, but for a short last."""
-        settings, last = self._settings, len(self.request.prompt) - 1
+        settings, last = self._settings, self._last
         given = sorted({min(x, last) for x in self.request.boundaries} - {0})
         if not settings.compressed:  # where pages are all that there is, any prefix can be cut out later
             return set(given) if needs_state(settings) or not self.request.share_all else set()
@@ -102,7 +108,7 @@ class Row:
     @property
     def reusable(self) -> NDArray[np.int32]:
         """The tokens that it may take from another. It needs the logits of the rest."""
-        most = self.total - 1 if self.work.scores is None else len(self.work.scores) - 1
+        most = self.total - (not self.only_reads) if self.work.scores is None else len(self.work.scores) - 1
         if not self.request.share_all:
             most = min(most, max(self.request.boundaries, default=0))
         return self.tokens[: most if can_extend(self._settings) else min(most, self.document)]
@@ -129,7 +135,7 @@ class Row:
             self.boundaries = self._boundaries_after(reused)
             self.stops = set(self.boundaries)
         elif needs_state(settings):
-            last = len(self.request.prompt) - 1 if self.request.share_all else self.document
+            last = self._last if self.request.share_all else self.document
             if not (self.boundaries and last - self.document < _NEAR_THE_END and self.request.n == 1):
                 self.stops.add(last)
             self.stops.update(checkpoints(settings, reused, known, last))
@@ -168,13 +174,17 @@ class Row:
         request, sampler = self.request, self._sampler
         if request.max_new_tokens == 0:
             return Delta(self.choice, None, "", None, "length")
-        token = sampler.choose(logits, row, best)
+        forced = self._text and self._text.forced_token
+        token = sampler.choose(logits, row, best) if forced is None else forced
+        sampler.tokens.append(token)
+        if self._grammar:
+            self._grammar.accept(token)
         self.ids += encode_ids([token])
         self.work.new_tokens += 1
         logprob = None if request.logprobs is None else logprobs_of(logits[row : row + 1], [token], request.logprobs)[0]
         is_end, text, stop_string = token in self._end_tokens, "", None
         reason: FinishReason | None = None
-        if is_end or (sampler.grammar and sampler.grammar.is_complete):
+        if is_end or (self._grammar and self._grammar.is_complete):
             reason = "stop"
         elif len(sampler.tokens) == request.max_new_tokens:
             reason = "length"

@@ -1,6 +1,7 @@
 """The engine's thread: rows join and leave between any two steps, and give way to each other when memory is short."""
 
 import logging
+import sys
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -13,10 +14,12 @@ from torch import Tensor
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence
 from kvfold.errors import KVFoldError, OutOfPages, UnsupportedModel
 from kvfold.hf.attaching.runner import Runner
+from kvfold.runtime.sampler import likeliest
 from kvfold.serving.disk import Disk
 from kvfold.serving.memory import Holdings
 from kvfold.serving.requests import (
     Cancelled,
+    Delta,
     EngineStats,
     Failed,
     Finished,
@@ -27,7 +30,6 @@ from kvfold.serving.requests import (
     Usage,
 )
 from kvfold.serving.rows import Row, Work
-from kvfold.serving.sampling import likeliest
 
 Result = TypeVar("Result")
 
@@ -36,6 +38,8 @@ _NO_ROOM = (OutOfPages, torch.OutOfMemoryError)
 
 
 def too_large(limit: int) -> TooLarge:
+    if limit == sys.maxsize:
+        return TooLarge("The device ran out of memory. Shorten the prompt, or use a smaller format.")
     return TooLarge(
         f"The request does not fit in memory even alone, and max_bytes is {limit:,}. "
         "Raise it, shorten the request, or use a smaller format."
@@ -90,7 +94,7 @@ class Scheduler:
         for side in [[row for row in rows if row.is_long == x] for x in {row.is_long for row in rows}]:
             self._step(side)
         self.memory.trim()
-        return bool(rows)
+        return bool(rows or (self._waiting and not self.running))
 
     def _admit(self) -> None:
         while self._waiting and len(self.running) < self._max_running and not (self._is_full and self.running):
@@ -106,6 +110,8 @@ class Scheduler:
                 self.counts.prompt_tokens += usage.prompt_tokens
                 self.counts.reused_tokens += usage.reused_tokens
                 row.work.job.emit(Started(usage))
+            if row.length == row.total:
+                self._deliver(row, Delta(row.choice, None, "", None, "length"))
 
     def _choose_rows(self) -> list[Row]:
         """Every row that decodes, and as many that read as keep the step short.
@@ -198,18 +204,24 @@ class Scheduler:
             if length < len(row.request.prompt) and not work.new_tokens:
                 work.job.emit(Progress(length))
             return
-        delta = row.generate(logits, place[-1], best[place[-1]] or 0)
+        self._deliver(row, row.generate(logits, place[-1], best[place[-1]] or 0))
+
+    def _deliver(self, row: Row, delta: Delta) -> None:
+        work = row.work
         self.counts.new_tokens += delta.token_id is not None
         work.job.emit(delta)
         if work.unborn:
             self._waiting.extendleft(reversed(work.unborn))
             work.unborn = []
         if delta.finish_reason is not None:
+            assert row.sequence is not None
+            assert work.usage is not None
+            stats = self._runner.stats(row.sequence, work.usage.reused_tokens) if row.request.cache_stats else None
             self._leave(row)
             work.unfinished -= 1
-            if not work.unfinished and work.usage is not None:
+            if not work.unfinished:
                 self.counts.finished += 1
-                self._end(work, Finished(work.usage._replace(new_tokens=work.new_tokens)))
+                self._end(work, Finished(work.usage._replace(new_tokens=work.new_tokens), stats))
         elif row.has_crossed_switch:
             row.reset()
 

@@ -76,6 +76,10 @@ def batch(
         run_jobs(jobs, results, recipe, batch_size, ray, workers, note)
     errors = [(job.row, error) for job in jobs if (error := results.outcomes[job.key].get("error"))]
     note(f"Wrote {output}: {len(jobs) - len(errors):,} answered, {len(errors):,} failed.")
+    if cut := sum(results.outcomes[job.key].get("finish_reason") == "length" for job in jobs):
+        note(
+            f"Some answers ({cut:,}) were cut short by --max-new-tokens or the context. Their finish_reason is length."
+        )
     if errors:
         note(f"The first to fail is row {errors[0][0]:,}. {errors[0][1]}")
     if as_json:

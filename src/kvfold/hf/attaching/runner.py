@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from kvfold.cache.history import History
-from kvfold.cache.sequence import Sequence
+from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.attach import attach
 from kvfold.hf.attaching.steps import attachment_of, probe, replayed, run_feeds
 from kvfold.hf.caching.cache import Cache
+from kvfold.hf.caching.stats import CacheStats, describe
 from kvfold.hf.images.media import MediaPrompt
-from kvfold.hf.model import end_tokens, invocations, outer_model, text_config
+from kvfold.hf.model import end_tokens, input_device, invocations, outer_model, text_config
 from kvfold.runtime.compression import apply_changes, plan_changes
 from kvfold.runtime.feed import Feed
 from kvfold.setting import Setting
+from kvfold.storage.cache_file import Rows
 
 
 class Runner:
@@ -56,6 +58,13 @@ class Runner:
 
     def run(self, feeds: list[Feed], logits_at: list[int]) -> tuple[Tensor, list[Sequence]]:
         return run_feeds(self.model, feeds, logits_at)
+
+    def stats(self, sequence: Sequence, reused: int) -> CacheStats:
+        rows, backend = (
+            Rows([sequence], sequence.length, reused=reused),
+            self.settings.pools.backend(input_device(self.model)),
+        )
+        return describe(self.settings, rows, total_bytes([sequence]), backend.name, attachment_of(self.model).ran)
 
     def compress(self, sequence: Sequence, before_pass: Callable[[], None]) -> Sequence:
         """Lets the policies act on what is pending in it. A replay is long, and `before_pass` may stop it."""

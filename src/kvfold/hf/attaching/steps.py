@@ -47,6 +47,7 @@ class Attachment:
     probed_as: object = None  # what those depend on
     native: NativeModel = field(default_factory=NativeModel)
     graphs: Graphs = field(default_factory=Graphs)
+    ran: tuple[str | None, str | None] = None, None  # as `ForwardPass.ran`, of the last step with no `Cache`
     automatic: Any = None  # an `AutomaticCache`, if there is a setting
 
 
@@ -211,4 +212,5 @@ def _run_packed(model: PreTrainedModel, step: Step, logits_at: list[int] | None 
     output: Tensor = run_pass(model, forward, lambda: model(**inputs, cache=cache, use_cache=True, return_dict=True))[
         0
     ][0]
+    attachment_of(model).ran = forward.ran
     return output if is_sliced else output[wanted]
