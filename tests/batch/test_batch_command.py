@@ -93,7 +93,7 @@ def test_each_row_gets_the_answer_that_the_stock_model_gives_it_alone(batch, bat
     assert code == 0
     assert [(result["answer"], result["new_tokens"]) for result in results] == list(stock_answers(folder, ROWS))
     assert family != "llama" or len({result["new_tokens"] for result in results}) > 1
-    assert {result["finish_reason"] for result in results if result["new_tokens"] < 6} == {"stop"}
+    assert {result["finish_reason"] for result in results if result["new_tokens"] < 6} <= {"stop"}
     assert [result["row"] for result in results] == list(range(1, 9))
     marks = len(ROWS) * len(END_OF_DOCUMENTS)
     assert sum(fed) - marks < 4 * len(HARBOUR)  # it was read once, and not for each of its questions

@@ -53,7 +53,7 @@ def scheduled(documents, dies, store=None):
     calls = []
 
     def new_actor(recipe):
-        def remote(text, questions):
+        def remote(text, questions, paths):
             calls.append((id(actor), text, tuple(questions)))
             return len(calls) - 1
 
