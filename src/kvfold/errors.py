@@ -1,6 +1,6 @@
 """The errors that kvfold raises."""
 
-from contextlib import suppress
+import traceback
 
 
 class KVFoldError(Exception):
@@ -29,12 +29,12 @@ class CacheFileError(KVFoldError):
 
 def forget_locals(error: BaseException) -> None:
     """Empties kvfold's finished frames in the traceback, which would hold a failed call's pages while it is kept."""
-    trace = error.__traceback__
-    while trace := trace and trace.tb_next:
-        if trace.tb_frame.f_globals.get("__name__", "").startswith("kvfold."):
-            with suppress(RuntimeError):  # some releases of Python 3.11 list the running frame twice after a signal
-                trace.tb_frame.clear()
-            _ = trace.tb_frame.f_locals  # refreshes the copy that a debugger or a tracer has made
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in frames:
+        # The first is the caller's, which still runs. Python 3.11.2 lists it twice if a tracer raised the error there.
+        if frame is not frames[0] and frame.f_globals.get("__name__", "").startswith("kvfold."):
+            frame.clear()
+            _ = frame.f_locals  # refreshes the copy that a debugger or a tracer has made
 
 
 def first_line(error: BaseException) -> str:
