@@ -1,4 +1,4 @@
-// One instruction set's build of every kernel. CMake compiles this file once for each.
+// One instruction set's build of every kernel but the linear layer's. CMake compiles this file once for each.
 #include "build.h"
 
 #include "attention/append.h"
@@ -6,7 +6,6 @@
 #include "attention/weigh.h"
 #include "decoder/tokens.h"
 #include "delta/recurrence.h"
-#include "linear/multiply.h"
 
 #define KVFOLD_QUOTE(name) #name
 #define KVFOLD_NAME(name) KVFOLD_QUOTE(name)
@@ -17,7 +16,7 @@ extern const Build build;
 const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
                      {append, scratch_bytes, attend, merge, normalise, weigh},
                      {delta::scratch_bytes, delta::run},
-                     {linear::kLonePanels, linear::kTilePanels, linear::row_bytes, linear::prepare, linear::multiply},
+                     {},  // linear/kernel.cpp has more builds than the rest, and runtime.cpp joins the two
                      {read_row, write_row, decoder::normalise, decoder::turn, decoder::gate}};
 
 }  // namespace kvfold::KVFOLD_BUILD

@@ -1,6 +1,7 @@
 # Compiles the kernels once per instruction set, each in a namespace of its own.
-function(kvfold_add_build name)
-  add_library(kernels_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/build.cpp)
+function(kvfold_add_build name sources)
+  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  add_library(kernels_${name} OBJECT ${sources})
   target_compile_definitions(kernels_${name} PRIVATE KVFOLD_BUILD=${name})
   # No contraction: every build has to round as the reference encoder does.
   target_compile_options(kernels_${name} PRIVATE
@@ -17,10 +18,13 @@ foreach(machine x86_64 aarch64)
     int main() {}" KVFOLD_IS_${machine})
 endforeach()
 
-kvfold_add_build(portable)
+set(all_kernels build.cpp linear/kernel.cpp)
+kvfold_add_build(portable "${all_kernels}")
 if(KVFOLD_IS_aarch64)
-  kvfold_add_build(neon -DKVFOLD_NEON)
+  kvfold_add_build(neon "${all_kernels}" -DKVFOLD_NEON)
+  kvfold_add_build(neon_dotprod linear/kernel.cpp -DKVFOLD_NEON -DKVFOLD_DOTPROD -march=armv8.2-a+dotprod)
+  kvfold_add_build(neon_i8mm linear/kernel.cpp -DKVFOLD_NEON -DKVFOLD_DOTPROD -DKVFOLD_I8MM -march=armv8.2-a+dotprod+i8mm)
 elseif(KVFOLD_IS_x86_64)
-  kvfold_add_build(avx2 -mavx2 -mfma -mf16c)
-  kvfold_add_build(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
+  kvfold_add_build(avx2 "${all_kernels}" -mavx2 -mfma -mf16c)
+  kvfold_add_build(avx512 "${all_kernels}" -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
 endif()

@@ -9,19 +9,43 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace kvfold {
 
-namespace portable { extern const Build build; }
-namespace neon { extern const Build build; }
-namespace avx2 { extern const Build build; }
-namespace avx512 { extern const Build build; }
+namespace portable { extern const Build build; extern const LinearKernel linear_kernel; }
+namespace neon { extern const Build build; extern const LinearKernel linear_kernel; }
+namespace neon_dotprod { extern const LinearKernel linear_kernel; }
+namespace neon_i8mm { extern const LinearKernel linear_kernel; }
+namespace avx2 { extern const Build build; extern const LinearKernel linear_kernel; }
+namespace avx512 { extern const Build build; extern const LinearKernel linear_kernel; }
 
 namespace {
 
-std::vector<const Build*> runnable() {
-  std::vector<const Build*> builds;
+#if defined(__aarch64__) && defined(__APPLE__)
+bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+}
+bool has_dotprod() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+bool has_i8mm() { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+#elif defined(__aarch64__)
+// HWCAP_ASIMDDP and HWCAP2_I8MM, which older C libraries do not name.
+bool has_dotprod() { return getauxval(AT_HWCAP) >> 20 & 1; }
+bool has_i8mm() { return getauxval(AT_HWCAP2) >> 13 & 1; }
+#endif
+
+std::vector<Build> find_runnable() {
+  std::vector<Build> builds;
+  const auto add = [&](const Build& base, const LinearKernel& linear, const char* name = nullptr) {
+    Build& build = builds.emplace_back(base);
+    build.linear = linear, build.name = name ? name : base.name;
+  };
 #if defined(__x86_64__)
   __builtin_cpu_init();
   unsigned a, b, features, d;
@@ -30,16 +54,19 @@ std::vector<const Build*> runnable() {
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vnni"))
-    builds.push_back(&avx512::build);
-  if (has_avx2) builds.push_back(&avx2::build);
+    add(avx512::build, avx512::linear_kernel);
+  if (has_avx2) add(avx2::build, avx2::linear_kernel);
 #elif defined(__aarch64__)
-  builds.push_back(&neon::build);
+  if (has_dotprod() && has_i8mm()) add(neon::build, neon_i8mm::linear_kernel, "neon_i8mm");
+  if (has_dotprod()) add(neon::build, neon_dotprod::linear_kernel, "neon_dotprod");
+  add(neon::build, neon::linear_kernel);
 #endif
-  builds.push_back(&portable::build);
+  add(portable::build, portable::linear_kernel);
   return builds;
 }
 
-std::atomic<const Build*> selected{runnable().front()};
+const std::vector<Build> runnable = find_runnable();
+std::atomic<const Build*> selected{&runnable.front()};
 
 // From PyTorch's stable C interface, 2.10 and later.
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
@@ -112,13 +139,13 @@ template <class Body> void on_threads(int count, Body body) {
 
 std::vector<std::string> supported_builds() {
   std::vector<std::string> names;
-  for (const Build* build : runnable()) names.emplace_back(build->name);
+  for (const Build& build : runnable) names.emplace_back(build.name);
   return names;
 }
 
 void select_build(const std::string& name) {
-  for (const Build* build : runnable())
-    if (name == build->name) return selected.store(build);
+  for (const Build& build : runnable)
+    if (name == build.name) return selected.store(&build);
   throw std::invalid_argument("this processor cannot run the build '" + name + "'");
 }
 

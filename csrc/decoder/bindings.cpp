@@ -48,10 +48,7 @@ class BoundBlock : public DecoderBlock {
  private:
   template <class T> static T number(nb::handle spec, const char* name) { return nb::cast<T>(spec.attr(name)); }
 
-  Matrix matrix(nb::handle spec) {
-    const nb::object weight = spec.attr("weight"), bias = spec.attr("bias");
-    return weights_.emplace_back(weight, bias, number<int>(spec, "bits"), number<int64_t>(spec, "outputs"), number<int64_t>(spec, "inputs")).matrix;
-  }
+  Matrix matrix(nb::handle spec) { return weights_.emplace_back(spec).matrix; }
 
   Norm norm(nb::handle spec, int size) {
     if (spec.is_none()) return {};

@@ -6,7 +6,7 @@ namespace kvfold {
 
 void multiply(const Build& build, const Multiplication* products, size_t count, const uint8_t* prepared, int rows, bool is_alone) {
   const Matrix& like = *products[0].matrix;
-  const int bits = like.format == Codec::f32 ? 32 : like.format == Codec::int8 ? 8 : like.format == Codec::int4 ? 4 : 16;
+  const int bits = kWeightSizes[int(like.format)].bits;
   int64_t outputs = 0;
   for (size_t i = 0; i < count; ++i) outputs += products[i].matrix->outputs;
   const int workers = is_alone ? 1 : worker_count((outputs + kPanel - 1) / kPanel, 4.0 * rows * like.inputs * outputs);

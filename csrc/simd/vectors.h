@@ -64,7 +64,7 @@ template <class T = Floats> KVFOLD_INLINE T load(const void* from) {
 template <class T> KVFOLD_INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
 
 // Or GCC loads it again for each use, and loads become the limit.
-KVFOLD_INLINE Floats in_register(Floats x) {
+template <class Vector> KVFOLD_INLINE Vector in_register(Vector x) {
 #if defined(__AVX2__)
   asm("" : "+v"(x));
 #endif
@@ -302,6 +302,32 @@ KVFOLD_INLINE Words shuffle_bytes(Words x, const uint8_t (&order)[16]) {
   store(from, x);
   for (int i = 0; i < 16; ++i) to[i] = from[order[i]];
   return load<Words>(to);
+#endif
+}
+
+// Each byte, which is below 16, becomes that entry of the table.
+KVFOLD_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words x) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)x);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)x);
+#else
+  uint8_t order[16];
+  store(order, x);
+  return shuffle_bytes(load<Words>(table), order);
+#endif
+}
+
+// A signed byte for each lane.
+KVFOLD_INLINE Ints widen_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+#elif defined(KVFOLD_NEON)
+  return vmovl_s16((int16x4_t)load_bytes(from));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
 }
 

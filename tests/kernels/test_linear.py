@@ -9,7 +9,8 @@ from oracle import DTYPES, relative_error
 
 from kvfold import _native
 from kvfold.backends import load_backend
-from kvfold.backends.cpu.decoder import try_linear
+from kvfold.backends.cpu.linear import try_linear
+from kvfold.backends.matrices import Matrix, from_floats
 from kvfold.formats.weights import pack_weight, unpack_rows
 
 GGUF_TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
@@ -23,7 +24,8 @@ def _as_in_a_pass():
 
 def multiply(x, weight, bias=None, bits=0):
     output = x.new_full((len(x), len(weight)), torch.nan)
-    _native.linear(x, pack_weight(weight, bits) if bits else weight, bias, output, bits)
+    matrix = from_floats(weight, bits) if bits else Matrix(weight, None, 0, *weight.shape)
+    _native.linear(x, matrix._replace(bias=bias), output)
     return output
 
 
@@ -44,8 +46,15 @@ def test_any_shape(build, dtype, rows, inputs, outputs, biased):
 @given(st.sampled_from([8, 4]), st.sampled_from(DTYPES), st.integers(1, 200), st.integers(1, 70))
 def test_weights_are_rounded_as_gguf_rounds_them(bits, dtype, inputs, outputs):
     weight = (torch.randn(outputs, inputs) * torch.rand(outputs, 1).round(decimals=1)).to(dtype)
-    decoded = unpack_rows(pack_weight(weight, bits), bits, torch.arange(outputs), inputs)
+    decoded = unpack_rows(pack_weight(weight, bits), f"int{bits}", torch.arange(outputs), inputs)
     assert torch.equal(decoded, rounded_by_gguf(weight, bits))
+
+
+@given(st.sampled_from([8, 4]), st.sampled_from(DTYPES), st.integers(1, 600), st.integers(1, 40), st.integers(-9, 3))
+def test_the_native_rounding_gives_the_same_bytes(build, bits, dtype, inputs, outputs, power):
+    """Coarse values have ties and zeros of either sign."""
+    weight = ((torch.randn(outputs, inputs) * torch.rand(outputs, 1)).round(decimals=1) * 10.0**power).to(dtype)
+    assert torch.equal(from_floats(weight, bits).weight, pack_weight(weight, bits))
 
 
 @given(st.sampled_from([8, 4]), st.sampled_from(DTYPES), ROWS, st.integers(1, 300), st.integers(1, 300))
@@ -53,7 +62,7 @@ def test_quantised_weights_of_any_shape(build, bits, dtype, rows, inputs, output
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
     rounded = rounded_by_gguf(weight, bits).double()
     # Five deviations of what rounding the input costs.
-    allowed = 5 * float(x.abs().max()) / (32767 if bits == 8 else 127) / 12**0.5 * float(rounded.norm(dim=1).max())
+    allowed = 5 * float(x.abs().max()) / 127 / 12**0.5 * float(rounded.norm(dim=1).max())
     expected, rounding = x.double() @ rounded.T + bias, torch.finfo(dtype).eps / 2
     torch.testing.assert_close(multiply(x, weight, bias, bits).double(), expected, rtol=rounding, atol=allowed + 1e-3)
 
@@ -65,12 +74,13 @@ def test_the_largest_sums_do_not_overflow(build, bits):
     assert relative_error(multiply(x, weight, bits=bits), x @ rounded_by_gguf(weight, bits).T) < 1e-5
 
 
-def test_a_massive_input_costs_far_less_than_the_weights_rounding(build):
-    """With 8-bit weights, a row of input has one scale."""
-    x, weight = torch.randn(9, 4096), torch.randn(100, 4096)
-    x[:, 7] = torch.logspace(0, 6, 9)
-    exact, rounded = (x.double() @ each.double().T for each in (weight, rounded_by_gguf(weight, 8)))
-    assert ((multiply(x, weight, bits=8) - rounded).norm(dim=1) < 0.2 * (rounded - exact).norm(dim=1)).all()
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("inputs", [32, 64, 4096])
+def test_a_massive_input_does_not_wipe_out_its_neighbours(build, bits, inputs):
+    x, weight = torch.randn(9, inputs), torch.randn(100, inputs)
+    x[:, 7], weight[:, 7] = torch.logspace(2, 6, 9), 0
+    expected = x.double() @ rounded_by_gguf(weight, bits).double().T
+    assert ((multiply(x, weight, bits=bits) - expected).norm(dim=1) < 0.012 * expected.norm(dim=1)).all()
 
 
 @given(st.sampled_from(DTYPES), st.integers(1, 100), st.integers(1, 40))
@@ -80,11 +90,11 @@ def test_an_embedding_is_read_by_rows(build, dtype, width, count):
         torch.randint(count, (2, 3)),
         torch.empty(2, 3, width, dtype=dtype),
     )
-    _native.decode_rows(pack_weight(weight, 8), count, rows, output)
+    _native.decode_rows(from_floats(weight, 8), rows, output)
     assert torch.equal(output, rounded_by_gguf(weight, 8)[rows].to(dtype))
     for wrong in (-1, count):
         with pytest.raises(IndexError):
-            _native.decode_rows(pack_weight(weight, 8), count, torch.full_like(rows, wrong), output)
+            _native.decode_rows(from_floats(weight, 8), torch.full_like(rows, wrong), output)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +129,7 @@ def test_rounding_does_not_hide_an_input_that_is_not_finite(build, bits):
 
 
 X, WEIGHT, BIAS = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)
+INT4 = {"bits": 4, "layout": "int4", "weight": pack_weight(WEIGHT, 4)}
 
 
 @pytest.mark.parametrize(
@@ -158,10 +169,14 @@ def test_errors_are_left_to_pytorch():
         {"input": torch.ones(0, 8)},
         {"input": X.half()},
         {"input": X.transpose(0, 1)},
-        {"bits": 8},
-        {"bits": 8, "weight": pack_weight(WEIGHT, 4)},
-        {"bits": 3, "weight": pack_weight(WEIGHT, 4)},
-        {"bits": 4, "weight": pack_weight(WEIGHT, 4), "bias": None, "output": torch.ones(6, 17)},
+        {"bits": 8, "layout": "int8"},
+        INT4 | {"layout": "int8"},
+        INT4 | {"layout": "int3"},
+        INT4 | {"layout": ""},
+        INT4 | {"layout": None},
+        INT4 | {"layout": "q4_k"},
+        INT4 | {"inputs": 33, "input": torch.ones(6, 33)},
+        INT4 | {"outputs": 17, "bias": None, "output": torch.ones(6, 17)},
         {"weight": WEIGHT[0]},
         {"weight": WEIGHT[:, :0]},
         {"weight": WEIGHT.int()},
@@ -173,7 +188,9 @@ def test_errors_are_left_to_pytorch():
     ids=lambda change: ",".join(change),
 )
 def test_the_binding_checks(change):
-    arguments = {"input": X, "weight": WEIGHT, "bias": BIAS, "output": torch.empty(6, 5)}
-    _native.linear(**arguments)
+    def call(input=X, output=torch.empty(6, 5), **fields):  # noqa: B008
+        _native.linear(input, Matrix(WEIGHT, BIAS, 0, 5, 8)._replace(**fields), output)
+
+    call(), call(**INT4)
     with pytest.raises((ValueError, TypeError, RuntimeError)):
-        _native.linear(**arguments | change)
+        call(**change)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from kvfold.backends.matrices import Matrix
@@ -72,8 +71,3 @@ class Decoder(Protocol):
 
     def finish(self, block: Any, attended: Tensor, x: Tensor) -> Tensor:
         """The rest of the block, after attention."""
-
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor: ...
-
-    def look_up(self, matrix: Matrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        """The rows `ids` of a matrix of 8 bits."""

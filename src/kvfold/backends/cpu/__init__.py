@@ -13,7 +13,8 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
 from kvfold.backends.base import Asking, AttentionJob, Counts, Ids, LinearKernel, Plan, Softmax, Write
-from kvfold.backends.cpu.decoder import NativeDecoder, try_linear
+from kvfold.backends.cpu.decoder import NativeDecoder
+from kvfold.backends.cpu.linear import try_linear
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory, Slab
 from kvfold.errors import BackendUnavailable, InvalidInput

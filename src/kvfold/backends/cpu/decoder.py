@@ -1,23 +1,19 @@
-"""Linear layers and decoder blocks, on the C++ kernels."""
+"""Decoder blocks, on the C++ kernels."""
 
 import sys
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
 from kvfold.backends.blocks import Attention, Block
-from kvfold.backends.matrices import Matrix
 from kvfold.formats.gains import KeyGains
 
 _LONG_PASS = 256
 # On these, PyTorch multiplies floats with matrix units.
 _HAS_MATRIX_UNITS = sys.platform == "darwin" or getattr(torch.cpu, "_is_amx_tile_supported", bool)()
-
-try_linear = partial(_native.try_linear, to_dlpack, (Tensor, nn.Parameter, type(None)))
 
 
 class NativeDecoder:
@@ -52,17 +48,6 @@ class NativeDecoder:
     def finish(self, block: Any, attended: Tensor, x: Tensor) -> Tensor:
         output = torch.empty_like(x)
         block.finish(*map(to_dlpack, (attended.contiguous(), x, output)))
-        return output
-
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        output = x.new_empty(*x.shape[:-1], matrix.outputs)
-        bias = None if matrix.bias is None else to_dlpack(matrix.bias)
-        _native.linear(to_dlpack(x), to_dlpack(matrix.weight), bias, to_dlpack(output), matrix.bits)
-        return output
-
-    def look_up(self, matrix: Matrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        output = ids.new_empty(*ids.shape, matrix.inputs, dtype=dtype)
-        _native.decode_rows(to_dlpack(matrix.weight), matrix.outputs, to_dlpack(ids), to_dlpack(output))
         return output
 
 

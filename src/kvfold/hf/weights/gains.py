@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kvfold.checks import has_data
 from kvfold.formats import EXACT
 from kvfold.formats.gains import Energies, Floats, KeyGains, choose_gains
-from kvfold.formats.weights import BLOCK, unpack_rows
+from kvfold.formats.weights import unpack_rows
 from kvfold.hf import internals
 from kvfold.hf.model import outer_model, rope_settings
 from kvfold.hf.weights.modules import QuantizedLinear
@@ -89,7 +89,7 @@ def _row_sizes(linear: Any) -> Tensor | None:
     linear = getattr(linear, "base_layer", linear)  # under an adapter
     if isinstance(linear, QuantizedLinear) and has_data(packed := linear.packed):
         rows, inputs = torch.arange(linear.out_features, device=packed.device), min(_INPUTS, linear.in_features)
-        weight = unpack_rows(packed[:, : _INPUTS // BLOCK], linear.bits, rows, inputs)
+        weight = unpack_rows(packed, linear.layout, rows, inputs)
     elif isinstance(linear, nn.Linear) and _is_plain(linear.weight) and len(linear.weight) == linear.out_features:
         weight = linear.weight[:, :_INPUTS]
     else:

@@ -1,7 +1,5 @@
 """`quantize_weights`."""
 
-import ctypes
-import mmap
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -11,23 +9,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from kvfold.backends.memory import map_bytes
+from kvfold.backends.matrices import Matrix, discard, from_floats
 from kvfold.checks import has_data
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.formats.weights import PANEL, WEIGHT_BITS, pack_weight, packed_shape, scales_of
+from kvfold.formats.weights import WEIGHT_BITS
 from kvfold.hf.attaching.overrides import own_forward
 from kvfold.hf.attaching.steps import forget_weights
 from kvfold.hf.model import is_latent, outer_model, pretrained_modules
-from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedLinear
+from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_VALUES_AT_ONCE = 1 << 19
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def quantize_weights(model: Model, format: str = "int8") -> Model:
-    """Rounds the decoder's linear layers to blocks of 32 with a scale, in place, and returns the model.
+    """Rounds the decoder's linear layers and experts to blocks of 32 with a scale, in place, and returns the model.
 
     The output head and the token embeddings get 8 bits in either format. The original weights are freed.
     """
@@ -57,28 +54,32 @@ def replace_weights(
     is_scaled = type(embedding).__name__.endswith("ScaledWordEmbedding") and hasattr(embedding, "embed_scale")
     if (type(embedding) is nn.Embedding or is_scaled) and embedding.max_norm is None:
         chosen[embedding] = 8
-    weights = {id(x.weight): (x.weight.T if isinstance(x, Conv1D) else x.weight, n) for x, n in chosen.items()}
-    likes = {id(x.weight): x.weight.new_empty(0, dtype=dtypes.get(x)) for x in chosen}
-    if not all(type(x.data) is Tensor and has_data(x) for x, _ in weights.values()) or not weights:
+    experts: list[Any] = [module for module in outer.get_decoder().modules() if _has_plain_experts(module)]
+    weights = [x.weight for x in chosen] + [x for module in experts for x in module.parameters()]
+    if not all(type(x.data) is Tensor and has_data(x) for x in weights) or not weights:
         raise UnsupportedModel("The weights are quantised or offloaded already. Load the plain model, in memory.")
-    if any(own_forward(x) or x._forward_hooks or x._forward_pre_hooks for x in chosen):
+    if any(own_forward(x) or x._forward_hooks or x._forward_pre_hooks for x in (*chosen, *experts)):
         raise UnsupportedModel("A linear layer has a hook, which would be lost. Quantise first, and add it afterwards.")
 
-    packed = {key: _packed(weight, n, likes[key].dtype, is_disposable) for key, (weight, n) in weights.items()}
     replacements: dict[nn.Module, nn.Module] = {}
+    matrices: dict[int, Matrix] = {}  # a head may be tied to the embeddings
     for module, n in chosen.items():
-        weight, _ = weights[id(module.weight)]
-        parts = packed[id(module.weight)], n, weight.shape[0], weight.shape[1], likes[id(module.weight)]
+        weight, dtype = module.weight, dtypes.get(module, module.weight.dtype)
+        if id(weight) not in matrices:
+            matrices[id(weight)] = from_floats(weight.T if type(module) is Conv1D else weight, n, dtype, is_disposable)
         if module is embedding:
             scale = torch.as_tensor(module.embed_scale) if is_scaled else None
-            replacements[module] = QuantizedEmbedding(*parts, scale).train(module.training)
+            replacements[module] = QuantizedEmbedding(matrices[id(weight)], dtype, scale)
         else:
-            replacements[module] = QuantizedLinear(*parts, module.bias).train(module.training)
-    _swap(outer, replacements)
-    floats = sum(x.nbytes for x in outer.get_decoder().parameters() if x.ndim > 1)
-    if floats > sum(x.nbytes for x in packed.values()) / 4:
+            replacements[module] = QuantizedLinear(matrices[id(weight)]._replace(bias=module.bias), dtype)
+    for module in experts:
+        dtype = dtypes.get(module, module.down_proj.dtype)
+        replacements[module] = _rounded_experts(module, bits, dtype, is_disposable)
+    _swap(outer, {old: new.train(old.training) for old, new in replacements.items()})
+    floats = sum(x.nbytes for name, x in outer.get_decoder().named_parameters() if x.ndim > 1 and "bias" not in name)
+    if floats > sum(x.nbytes for x in outer.buffers()) / 4:
         warnings.warn(
-            f"{floats:,} bytes of weights, such as experts', are in no linear layer and stay as they were.",
+            f"{floats:,} bytes of weights are in no linear layer and stay as they were.",
             stacklevel=4,
         )
     return model
@@ -103,26 +104,28 @@ def _decoder_layers(model: PreTrainedModel) -> Iterator[nn.Module]:
                 yield module
 
 
-def _packed(weight: Tensor, bits: int, dtype: torch.dtype, is_disposable: bool) -> Tensor:
-    shape = packed_shape(weight.shape[0], weight.shape[1], bits)
-    packed = map_bytes(shape) if weight.is_cpu else weight.new_empty(shape, dtype=torch.uint8)
-    panels = max(_VALUES_AT_ONCE // (PANEL * weight.shape[1]), 1)
-    for target, part in zip(packed.split(panels), weight.split(panels * PANEL), strict=True):
-        values = part.to(dtype)
-        if not (values.isfinite().all() and scales_of(target.copy_(pack_weight(values, bits))).isfinite().all()):
-            raise InvalidInput(
-                "A weight is not finite, or is too large for a float16 scale. Use the weights as they are."
-            )
-        if is_disposable and part.is_cpu and part.is_contiguous():
-            _discard(part)
-    return packed
+def _has_plain_experts(module: Any) -> bool:
+    """Whether it is one of transformers' fused experts modules, with a gate that `QuantizedExperts` knows."""
+    gate = getattr(getattr(type(module), "_apply_gate", None), "__qualname__", None)
+    if gate != ("_default_apply_gate" if hasattr(module, "act_fn") else "GptOssExperts._apply_gate"):
+        return False
+    names = {name for name, _ in module.named_parameters()} - {"gate_up_proj_bias", "down_proj_bias"}
+    return names == {"gate_up_proj", "down_proj"} and not getattr(module, "has_post_expert_norm", False)
 
 
-def _discard(x: Tensor) -> None:
-    """Gives its whole pages back, whether they are a mapped file's or the heap's."""
-    start = -(-x.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    if (size := (x.data_ptr() + x.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+def _rounded_experts(module: Any, bits: int, dtype: torch.dtype, is_disposable: bool) -> QuantizedExperts:
+    def halves(x: Tensor) -> tuple[Tensor, ...]:
+        return x.chunk(2, 1) if module.is_concatenated else (x[:, 0::2], x[:, 1::2])
+
+    inward, down = (x.mT if module.is_transposed else x for x in (module.gate_up_proj, module.down_proj))
+    matrices = [from_floats(x, bits, dtype, is_disposable) for x in (*halves(inward), down)]
+    if module.has_bias:
+        biases = (*halves(module.gate_up_proj_bias), module.down_proj_bias)
+        matrices = [x._replace(bias=bias.to(dtype)) for x, bias in zip(matrices, biases, strict=True)]
+    if is_disposable:  # transposed rows could not leave one by one
+        discard(module.gate_up_proj)
+        discard(module.down_proj)
+    return QuantizedExperts(matrices[0], matrices[1], matrices[2], dtype, module)
 
 
 def _swap(model: PreTrainedModel, replacements: dict[nn.Module, nn.Module]) -> None:
