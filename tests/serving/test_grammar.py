@@ -46,6 +46,18 @@ def test_choices_go_their_own_ways_in_one_process_that_ends_with_them(compiler):
     assert soon(lambda: not workers(compiler))
 
 
+def test_a_grammar_goes_on_from_a_prefill_and_ends_at_a_stop_token(compiler):
+    start, [stop] = TOKENIZER.encode("a"), TOKENIZER.encode("<|im_start|>")
+    grammar = compiler.compile(Request([1], grammar='start: "ab" "c"*', grammar_start=start, stop_token_ids=[stop]))
+    assert allowed(grammar) == "b"
+    grammar.accept(*TOKENIZER.encode("b"))
+    assert allowed(grammar) == "c<|im_start|><|im_end|>"
+    grammar.accept(stop)
+    assert grammar.is_complete
+    with pytest.raises(BadGrammar, match="does not fit"):
+        compiler.compile(Request([1], grammar='start: "b"', grammar_start=start))
+
+
 @pytest.mark.parametrize(("kind", "cause"), [("deep", "nested too deeply"), ("pattern", "128 MiB|2 seconds")])
 def test_a_harmful_schema_is_refused_with_its_cause_and_the_others_go_on(compiler, kind, cause):
     other = compiler.compile(WORDS)

@@ -96,18 +96,19 @@ class GrammarCompiler:
         if find_spec("llguidance") is None:
             raise BackendUnavailable("Schemas and grammars need llguidance. Run pip install llguidance.")
         try:
-            text = (json.dumps(request.json_schema) if request.grammar is None else request.grammar).encode()
+            text = json.dumps(request.json_schema) if request.grammar is None else request.grammar
+            if len(text.encode()) > MAX_GRAMMAR_BYTES:
+                raise ValueError(f"it is longer than {MAX_GRAMMAR_BYTES:,} bytes")
+            tokens = (list(map(int, x)) for x in (request.grammar_start, request.stop_token_ids))
+            data = json.dumps([request.grammar is not None, text, *tokens]).encode()
         except (RecursionError, TypeError, ValueError) as error:
             raise BadGrammar(str(error)) from error
-        if len(text) > MAX_GRAMMAR_BYTES:
-            raise BadGrammar(f"it is longer than {MAX_GRAMMAR_BYTES:,} bytes")
-        kind = host.SCHEMA if request.grammar is None else host.LARK
-        if (digest := hashlib.sha256(bytes([kind]) + text).digest()) not in self._checked:
-            trial = _Process(self._open, Message(0, kind | host.CHECK_ONLY, text))
+        if (digest := hashlib.sha256(data).digest()) not in self._checked:
+            trial = _Process(self._open, Message(0, True, data))
             trial.send(Message(0, host.NO_TOKEN))
             trial.replies.get(0)
             self._checked.append(digest)
-        return Grammar(_Process(self._open, Message(0, kind, text)))
+        return Grammar(_Process(self._open, Message(0, False, data)))
 
     def close(self) -> None:
         self._stop_host()

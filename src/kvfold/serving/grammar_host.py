@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 MAX_SECONDS = 2.0  # of the processor's time, for compiling and for each mask
 MAX_MEMORY = 128 << 20
 
-SCHEMA, LARK, CHECK_ONLY = 0, 1, 2  # flags in a request's first value; the later values are tokens
-GOES_ON, COMPLETE, FAILED = range(3)  # the value of a reply
+GOES_ON, COMPLETE, FAILED = range(3)  # the value of a reply; that of a request is a token
 NO_TOKEN = -1
 
 _HEADER = struct.Struct("<iiI")
@@ -97,32 +96,36 @@ def _supervise(channel: socket.socket, vocabulary: Any) -> None:
 def _serve(channel: socket.socket, vocabulary: Any) -> None:
     from llguidance import LLMatcher, LLParserLimits
 
-    _, flags, text = receive(channel)
+    _, is_trial, data = receive(channel)
+    is_lark, text, prefill, ends = json.loads(data)
     with suppress(FileNotFoundError):  # only Linux enforces it
         limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MAX_MEMORY
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    if is_nice := bool(flags & CHECK_ONLY):
+    if is_nice := bool(is_trial):
         os.nice(_NICENESS)
     signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-    if flags & LARK:
-        grammar = LLMatcher.grammar_from_lark(text.decode())
+    if is_lark:
+        grammar = LLMatcher.grammar_from_lark(text)
     else:
-        grammar = LLMatcher.grammar_from_json_schema(text.decode(), defaults=_JSON_STYLE)
+        grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
     start = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if prefill and not start.is_error() and not start.consume_tokens(prefill):
+        raise ValueError("the start of the answer that was given does not fit it")
     matchers: dict[int, LLMatcher] = {}
     while True:
         choice, token, _ = receive(channel)
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         began = time.process_time()
-        if token == NO_TOKEN:
-            matchers[choice] = start.deep_copy()
-        else:
-            matchers[choice].consume_token(token)
-        matcher = matchers[choice]
-        state, mask = COMPLETE if matcher.is_stopped() else GOES_ON, matcher.compute_bitmask()
+        matcher = matchers[choice] = start.deep_copy() if token == NO_TOKEN else matchers[choice]
+        is_ended = token in ends and matcher.is_accepting()
+        if token != NO_TOKEN and not is_ended:
+            matcher.consume_token(token)
+        state, mask = COMPLETE if is_ended or matcher.is_stopped() else GOES_ON, bytearray(matcher.compute_bitmask())
+        for end in ends if ends and matcher.is_accepting() else ():
+            mask[end // 8] |= 1 << end % 8
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        send(channel, Message(choice, state, mask))
+        send(channel, Message(choice, state, bytes(mask)))
         if not is_nice and token != NO_TOKEN and time.process_time() - began > _SLOW_SECONDS:
             is_nice = bool(os.nice(_NICENESS))  # from now on it gets the time that the model leaves
 

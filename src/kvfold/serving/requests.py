@@ -71,6 +71,7 @@ class Request:
     store: bool = True  # False reuses and keeps prefixes in memory only
     documents: Sequence[str] = ()  # the paths of the files that the prompt holds, by which the store lists it
     reasoning: "Reasoning | None" = None  # stop strings spare it, and it may have a budget
+    grammar_start: Sequence[int] = ()  # the prompt's last tokens, with which the schema or grammar begins
     cache_stats: bool = False  # asks for `Finished.cache`
 
 
