@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from models import save_chat_model
 
@@ -306,9 +306,10 @@ def test_other_columns_are_carried_and_do_not_decide_the_answer(batch, batches, 
     assert (second, batches) == (first | {"team": "Mills"}, [1])
 
 
-CELLS = st.lists(st.sampled_from([*"=+-@\t\r\n '\",;1é\uff1d", "SUM(A1)"]), max_size=5).map("".join)
+CELLS = st.lists(st.sampled_from([*"=+-@\t\r\n '\",;1é\uff1d\u200b\ufeff\x01", "SUM(A1)"]), max_size=5).map("".join)
 
 
+@example(cells=["\u200b=1", "\x01 @a", "'\ufeff+1"], cut=9)
 @given(cells=st.lists(CELLS, min_size=3, max_size=3), cut=st.integers(4, 60))
 def test_csv_holds_no_formula_and_resumes_exactly_after_a_kill(cells, cut, tmp_path):
     rows = [{"text": MILL, "question": f"={n}", "id": cells[0], f"@{cells[1]}": cells[1]} for n in range(2)]
@@ -317,7 +318,7 @@ def test_csv_holds_no_formula_and_resumes_exactly_after_a_kill(cells, cut, tmp_p
     with open_results(output, jobs) as results:
         results.add((job, outcome) for job in jobs)
     for cell in (cell for row in read_results(output) for pair in row.items() for cell in pair):
-        assert not re.match(r"\s*[-=+@\uff1d]|[\t\r]", cell) or re.fullmatch(r"-\d+", cell)
+        assert not re.match(r"[\s\u200b\ufeff\x01]*[-=+@\uff1d]|[\t\r]", cell) or re.fullmatch(r"-\d+", cell)
     output.write_bytes(output.read_bytes()[:-cut])
     with open_results(output, jobs) as results:
         assert results.outcomes == {jobs[0].key: outcome}

@@ -5,7 +5,9 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ _KEY = re.compile(r"[0-9a-f]{24}")
 # A spreadsheet runs a cell that starts so, unless an apostrophe comes first. Apostrophes that were there already get
 # one more, so that taking one away restores any text. A plain negative number is left as it is.
 _FORMULA = re.compile(r"'*(?!-\d+(\.\d+)?\Z)([\t\r]|\s*[-=+@\uff0b\uff0d\uff1d\uff20])")
+_FILLERS = "\u115f\u1160\u2800\u3164\uffa0"  # letters and symbols that show nothing
 
 
 class JsonLines:
@@ -53,8 +56,15 @@ def cell_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
+def _is_formula(text: str) -> bool:
+    """Some spreadsheets drop control and zero-width characters before they look, so those count as spaces."""
+    rest = text.lstrip("'")
+    shown = "".join(dropwhile(lambda x: x in _FILLERS or unicodedata.category(x)[0] in "CMZ", rest))
+    return bool(_FORMULA.match(text) or (shown != rest and _FORMULA.match(f" {shown}")))
+
+
 def _csv_line(values: Iterable[Any]) -> bytes:
-    cells = ("'" + text if _FORMULA.match(text) else text for text in map(cell_text, values))
+    cells = ("'" + text if _is_formula(text) else text for text in map(cell_text, values))
     csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells)
     return line.getvalue().encode("utf-8", "replace")
 
@@ -84,7 +94,7 @@ def _csv_records(data: bytes) -> Iterator[tuple[int, Any]]:
         yield 1, None
     for number, cells in rows:
         if len(cells) == len(header) and _KEY.fullmatch(cells[-1]):
-            texts = (cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell for cell in cells)
+            texts = (cell[1:] if cell.startswith("'") and _is_formula(cell) else cell for cell in cells)
             record: Record = dict(zip(header, texts, strict=True))
             record |= {name: int(record[name]) if record[name].isdecimal() else None for name in ("row", "new_tokens")}
             if "finish_reason" not in own or not record["finish_reason"]:
