@@ -1,6 +1,7 @@
 """The engine's scheduling and its cache, against stock generate()."""
 
 import asyncio
+import multiprocessing
 import random
 import threading
 from functools import cache
@@ -15,12 +16,15 @@ from kvfold.cache.sequence import Sequence, encode_ids
 from kvfold.hf.attaching.steps import run_feeds
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.runtime.feed import Feed
+from kvfold.serving import job as jobs_module
 from kvfold.serving.engine import Engine
+from kvfold.serving.memory import Holdings
 from kvfold.serving.requests import (
     Cancelled,
     ContextExceeded,
     Delta,
     EngineClosed,
+    Failed,
     Finished,
     Progress,
     QueueFull,
@@ -101,11 +105,13 @@ def test_rows_that_outgrow_the_limit_wait_and_resume(family):
         assert_no_leak(engine)
 
 
-def test_an_answer_that_cannot_fit_alone_fails_and_harms_no_other():
+def test_an_answer_that_cannot_fit_alone_is_cut_short_and_harms_no_other():
     with engine_for(max_bytes=70_000) as engine:
         endless, short = submit_together(engine, [Request(tokens(120)), Request(tokens(60, 1), 8)])
+        [cut] = endless.result().choices
+        assert (cut.token_ids, cut.finish_reason) == (stock("llama", tokens(120), 9), "length")
         with pytest.raises(TooLarge, match="70,000"):
-            endless.result()
+            engine.generate(Request(tokens(130, 2)))
         assert answer(short) == stock("llama", tokens(60, 1), 8)
         assert_no_leak(engine)
 
@@ -195,6 +201,127 @@ def test_a_replay_policy_shares_documents_and_whole_turns_and_can_be_stopped(cha
         with pytest.raises(Cancelled):
             job.result()
     assert [result.usage.reused_tokens for result in results] == [0, 260, 282]
+
+
+def test_others_run_between_the_passes_of_a_replay(chat_model, monkeypatch):
+    model, tokenizer, order = load_model(chat_model), load_tokenizer(chat_model), []
+    monkeypatch.setattr(kvfold.KVzip, "_chunk_size", lambda self, replay: 20)
+    requests = [Request(tokens(400), 2), Request(tokens(400), 2), Request(tokens(30, 1), 3, ignore_eos=True)]
+    with Engine(model, tokenizer, "int8+kvzip:0.5") as engine:
+        alone = [engine.generate(request).choices for request in requests]
+        engine.forget()
+        emit = jobs_module.Job.emit
+        monkeypatch.setattr(jobs_module.Job, "emit", lambda job, event: (order.append((job, event)), emit(job, event)))
+        jobs = submit_together(engine, requests)
+        assert [job.result().choices for job in jobs] == alone
+        assert [job.result().usage.reused_tokens for job in jobs] == [0, 399, 0]
+        assert [job for job, event in order if isinstance(event, Delta) and job in jobs][:3] == [jobs[2]] * 3
+        assert_no_leak(engine)
+
+
+@pytest.mark.parametrize("limits", [{"max_running": 4}, {"max_bytes": 300_000}])
+def test_a_group_of_endless_requests_keeps_no_other_out(limits):
+    with engine_for(max_waiting=1, **limits) as engine:
+        hogs = [engine.submit(Request(tokens(20, seed), 400, n=4), group="hog") for seed in range(8)]
+        events = iter(hogs[0])
+        while next(x for x in events if isinstance(x, Delta)).choice != 3:
+            pass
+        assert answer(engine.submit(Request(tokens(60), 8))) == stock("llama", tokens(60), 8)
+        assert engine.stats().finished == 1
+        for hog in hogs:
+            hog.cancel()
+    assert_no_leak(engine)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_a_paused_job_gives_up_its_place_and_goes_on_where_it_was(family):
+    events, ready = SimpleQueue(), SimpleQueue()
+
+    def pause_once(event):
+        if isinstance(event, Started):
+            ready.get().pause()
+        events.put(event)
+
+    with engine_for(family, max_running=1) as engine:
+        ready.put(paused := engine.submit(Request(tokens(60), 8), pause_once))
+        events.get()
+        engine.generate(Request(tokens(9), 20, cache_salt="other"))
+        assert events.qsize() == 1
+        paused.resume()
+    later = [events.get() for _ in range(events.qsize())]
+    assert [x.token_id for x in later if isinstance(x, Delta)] == stock(family, tokens(60), 8)
+    assert_no_leak(engine)
+
+
+def test_a_job_that_nobody_reads_waits_for_its_reader_or_for_closing(monkeypatch):
+    monkeypatch.setattr(jobs_module, "MAX_UNREAD", 12)
+    with engine_for() as engine:
+        first, second = submit_together(engine, [Request(tokens(60), 8, logprobs=3)] * 2)
+        engine.generate(Request([1], 20))
+        assert engine.stats().new_tokens == 3 + 3 + 20
+        assert answer(first) == stock("llama", tokens(60), 8)
+    assert answer(second) == stock("llama", tokens(60), 8)
+
+
+def test_a_request_that_cannot_be_admitted_fails_alone(monkeypatch):
+    place = Holdings.place
+    monkeypatch.setattr(Holdings, "place", lambda self, row: 1 / (row.total != 7) and place(self, row))
+    with engine_for() as engine:
+        before, bad, after = submit_together(engine, [Request(tokens(count), 5) for count in (60, 7, 62)])
+        with pytest.raises(ZeroDivisionError):
+            bad.result()
+        assert [answer(before), answer(after)] == [stock("llama", tokens(count)) for count in (60, 62)]
+        assert_no_leak(engine)
+
+
+def test_no_cancel_is_lost():
+    def stop(event):
+        raise asyncio.CancelledError
+
+    with engine_for(max_running=2) as engine:
+        engine.submit(Request([1]), stop)
+        for turn in range(60):
+            jobs = [engine.submit(Request([1, 2])) for _ in range(3)]
+            threading.Event().wait(turn * 2e-5)
+            for job in jobs:
+                job.cancel()
+            assert all(isinstance([*job][-1], Failed) for job in jobs)
+    assert engine.stats().cancelled == 181
+
+
+def test_a_burst_that_has_places_is_not_refused():
+    with engine_for(max_running=9, max_waiting=1) as engine:
+        assert all(answer(job) for job in submit_together(engine, [Request([1], 1)] * 9))
+
+
+def test_a_request_for_memory_only_never_reaches_the_store(tmp_path):
+    secret, shared = [96] * 30, [x % 90 for x in tokens(70)]
+    with engine_for(store=tmp_path) as engine:
+        engine.generate(Request(shared + secret, 4, store=False))
+        assert engine.generate(Request(shared + secret, 1, store=False)).usage.reused_tokens == 99
+        engine.flush()
+        assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+        assert engine.generate(Request([*shared, 1], 1)).usage.reused_tokens == 70
+        engine.forget()
+        assert engine.generate(Request(shared + secret, 1)).usage.reused_tokens == 70
+        engine.forget()
+        assert engine.generate(Request(shared + secret, 1, store=False)).usage.reused_tokens == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_engine_in_a_forked_child_raises():
+    def use():
+        for call in (lambda: engine.submit(Request([1], 1)), job.result, engine.forget, engine.stats):
+            with pytest.raises(EngineClosed, match="forked"):
+                call()
+        engine.close()
+
+    with engine_for() as engine:
+        job = engine.submit(Request([1], 2))
+        child = multiprocessing.get_context("fork").Process(target=use, daemon=True)
+        child.start()
+        child.join(60)
+        assert (child.exitcode, len(answer(job))) == (0, 2)
 
 
 def test_a_long_prompt_holds_up_neither_answers_nor_a_short_prompt():

@@ -1,7 +1,7 @@
 """Lets the policies act on a step: first they observe, then they plan, and only then does any page move."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -122,9 +122,13 @@ def plan_changes(sequence: Sequence) -> tuple[Sequence, deque[Change]]:
     return (sequence, deque()) if pending.waits else _plan(sequence, pending)
 
 
-def apply_changes(sequences: list[Sequence], row: int, changes: deque[Change]) -> None:
+def apply_changes(
+    sequences: list[Sequence], row: int, changes: deque[Change], before_fit: Callable[[], object] = tuple
+) -> None:
     """In place, so that a layer's old pages can go before the next takes any. What fails stays in `changes`."""
     while changes:
+        if changes[0].references:
+            before_fit()
         sequences[row] = _apply(sequences[row], changes[0])
         changes.popleft()
         if not changes:

@@ -37,8 +37,10 @@ def checked(request: Request, vocabulary: int, context: int | None, has_tokenize
         room = context + 1 - len(prompt)
         limit = room if limit is None else min(limit, room)
     stops = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop or ())
-    if len(stops) > MAX_STOP_STRINGS or not all(type(x) is str and 0 < len(x) <= MAX_STOP_CHARACTERS for x in stops):
-        raise InvalidInput(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_CHARACTERS} characters.")
+    if len(stops) > MAX_STOP_STRINGS:
+        raise InvalidInput(f"There are {len(stops):,} stop strings, and the limit is {MAX_STOP_STRINGS}. Give fewer.")
+    if not all(type(x) is str and 0 < len(x) <= MAX_STOP_CHARACTERS for x in stops):
+        raise InvalidInput(f"Each stop string must be a text of 1 to {MAX_STOP_CHARACTERS} characters.")
     if request.json_schema is not None and request.grammar is not None:
         raise InvalidInput("Give json_schema or grammar, and not both.")
     if not (isinstance(request.json_schema, Mapping | None) and isinstance(request.grammar, str | None)):

@@ -1,10 +1,11 @@
 """The engine: any number of requests on one model, in shared steps and over one cache."""
 
 import atexit
+import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -20,11 +21,11 @@ from kvfold.runtime.sampler import Sampler
 from kvfold.serving.checks import checked
 from kvfold.serving.disk import Disk
 from kvfold.serving.grammar import GrammarCompiler
-from kvfold.serving.job import Job
+from kvfold.serving.job import Job, refuse_fork
 from kvfold.serving.memory import default_limit
-from kvfold.serving.requests import EngineClosed, EngineStats, Event, Logprob, QueueFull, Request, Result
+from kvfold.serving.requests import EngineClosed, EngineStats, Event, Logprob, QueueFull, Request, Result, TooLarge
 from kvfold.serving.rows import Row, Work
-from kvfold.serving.scheduler import Scheduler, too_large
+from kvfold.serving.scheduler import Scheduler
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
 from kvfold.text.stream import TextStream
@@ -61,21 +62,29 @@ class Engine:
         self.context_length = runner.context
         self._grammars = GrammarCompiler(tokenizer, runner.vocabulary, runner.end_tokens)
         self._scheduler, self._lock = Scheduler(runner, disk, limit, *sizes), threading.Lock()
+        self._owner, self._numbers = os.getpid(), itertools.count()
         self._thread = threading.Thread(target=self._scheduler.serve, name="kvfold-engine", daemon=True)
         self._thread.start()
         atexit.register(self._abort)  # a thread that is in native code while Python ends can crash it
 
-    def submit(self, request: Request, on_event: Callable[[Event], object] | None = None) -> Job:
-        """Returns at once, or raises if the request is wrong or cannot be taken. `on_event` has to be quick."""
-        runner, scheduler = self._runner, self._scheduler
-        self._check_open()
+    def submit(
+        self, request: Request, on_event: Callable[[Event], object] | None = None, group: Hashable = None
+    ) -> Job:
+        """Returns at once, or raises if the request is wrong or cannot be taken. `on_event` has to be quick.
+
+        Requests with the same `group` count as one, in their share of a step and towards `max_waiting`.
+        """
+        runner, scheduler, group = self._runner, self._scheduler, object() if group is None else group
+        self._check_open(group)
         request = checked(request, runner.vocabulary, runner.context, self._tokenizer is not None)
         if runner.least_bytes(len(request.prompt)) > scheduler.memory.limit:
-            raise too_large(scheduler.memory.limit)
+            raise TooLarge.for_limit(scheduler.memory.limit)
         grammar = self._grammars.compile(request)
         media = runner.media(request.prompt, request.model_inputs)
         ids = encode_ids(request.prompt if media is None else media.ids[0])
-        work = Work(Job(request, on_event, scheduler.wake), ids, media, unfinished=request.n)
+        work = Work(
+            Job(request, on_event, scheduler.inbox.put), group, next(self._numbers), ids, media, unfinished=request.n
+        )
         work.scores = [Logprob(int(request.prompt[0]), None)] if request.echo else None
         ends = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else runner.end_tokens)
         rows = []
@@ -89,8 +98,8 @@ class Engine:
             rows.append(Row(work, choice, runner.settings, sampler, own, text, ends))
         work.unborn = rows[1:]
         with self._lock:
-            self._check_open()
-            scheduler.open.add(work)
+            self._check_open(group)
+            scheduler.open[work.job] = work
             scheduler.inbox.put(rows[0])
         return work.job
 
@@ -99,7 +108,9 @@ class Engine:
         return self.submit(request).result()
 
     def stats(self) -> EngineStats:
-        scheduler, running = self._scheduler, self._running_requests()
+        refuse_fork(self._owner)
+        scheduler = self._scheduler
+        running = len({row.work for row in scheduler.places.running.copy() if row.sequence is not None})
         waiting, memory = max(len(scheduler.open) - running, 0), scheduler.memory
         now = {"running": running, "waiting": waiting, "used_bytes": memory.used, "prefixes": len(memory.idle)}
         return replace(scheduler.counts, **now)
@@ -111,20 +122,25 @@ class Engine:
 
     def flush(self) -> None:
         """Waits until the store has all that the finished requests left for it."""
+        refuse_fork(self._owner)
         if (disk := self._scheduler.memory.disk) is not None:
             disk.flush()
 
     def close(self, timeout: float | None = None) -> None:
         """Takes no more requests, lets the others finish for `timeout` seconds, cancels the rest, and saves."""
+        if os.getpid() != self._owner:
+            return
         with self._lock:
             self._scheduler.is_closing = True
+        for job in self._scheduler.open.copy():
+            job.drain()
         self._scheduler.wake()
         if threading.current_thread() is not self._thread:
             try:
                 self._thread.join(timeout)
             finally:
-                for work in self._scheduler.open.copy():
-                    work.job.cancel()
+                for job in self._scheduler.open.copy():
+                    job.cancel()
             self._thread.join()
             self._grammars.close()
             atexit.unregister(self._abort)
@@ -138,11 +154,15 @@ class Engine:
     def _abort(self) -> None:
         self.close(0)
 
-    def _running_requests(self) -> int:
-        return len({row.work for row in self._scheduler.running.copy() if row.sequence is not None})
-
-    def _check_open(self) -> None:
-        if self._scheduler.is_closing:
+    def _check_open(self, group: Hashable) -> None:
+        refuse_fork(self._owner)
+        scheduler, places = self._scheduler, self._scheduler.places
+        if scheduler.is_closing:
             raise EngineClosed("The engine is closed, and takes no more requests.")
-        if len(self._scheduler.open) - self._running_requests() >= self._max_waiting:
+        if len(scheduler.open) < self._max_waiting:
+            return
+        groups = {work.group for work in scheduler.open.copy().values()}
+        # One that has only just come, and will have a place in the next step, is not waiting.
+        served = len({row.work.group for row in places.running.copy()}) if places.lacks_memory else places.count
+        if group not in groups and len(groups) - served >= self._max_waiting:
             raise QueueFull(f"{self._max_waiting:,} requests are waiting already. Try again later.")

@@ -15,6 +15,7 @@ from kvfold.hf.attaching.runner import Runner
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.prefixes import LivePrefixes
 from kvfold.serving.disk import Disk, Loaded
+from kvfold.serving.places import Places
 from kvfold.serving.rows import Row
 
 _LOADS = 3  # for one row, since the others may take the room that was made for it
@@ -32,14 +33,10 @@ def default_limit(device: torch.device) -> int:
 
 
 class Holdings:
-    """`running` is the scheduler's list of rows, oldest first."""
-
-    def __init__(
-        self, runner: Runner, disk: Disk | None, limit: int, running: list[Row], wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, runner: Runner, disk: Disk | None, limit: int, places: Places, wake: Callable[[], None]) -> None:
         self.idle, self.disk, self.limit = LivePrefixes(), disk, limit
         self._settings, self._likely_bytes = runner.settings, runner.likely_bytes
-        self._running, self._wake = running, wake
+        self._running, self._parked, self._wake = places.running, places.parked, wake
         self._budget = self._settings.pools.budget
         self._budget.limit = limit
 
@@ -69,6 +66,11 @@ class Holdings:
         while self.used + room > self.limit and self.free_some():
             pass
 
+    def close(self) -> None:
+        self.idle.clear()
+        if self.disk is not None:
+            self.disk.close()
+
     def keep(self, row: Row, saves: bool = True) -> None:
         """Offers the row's sequence to later prompts, if the setting's rules let it be shared."""
         settings, sequence, is_boundary = self._settings, row.sequence, row.length in row.boundaries
@@ -89,7 +91,7 @@ class Holdings:
         """Gives the row its first sequence, or leaves it waiting for one. Returns False if there is no room for it."""
         if row.loading is not None and not row.loading.done():
             return True
-        if row.leader is not None and row.leader.length < row.awaited and row.leader in self._running:
+        if row.leader is not None and row.leader.shareable < row.awaited and row.leader in self._running:
             return True
         row.leader, tokens = None, row.reusable
         peers = [other for other in self._running if other.key == row.key and other is not row]
@@ -127,11 +129,11 @@ class Holdings:
         tokens, settings = row.reusable, self._settings
         least = max(min(reused + _WORTH_WAITING, len(tokens)), reused + 1, row.shortest)
         for other in self._running[: self._running.index(row)]:
-            if other.key == row.key and other.length < other.prompted:
+            if other.key == row.key and other.shareable < other.prompted:
                 shared = shared_tokens(other.tokens[: other.prompted], tokens)
                 if settings.compressed:
                     shared = max((x for x in other.boundaries if x <= shared), default=0)
-                if shared >= least and shared > other.length:
+                if shared >= least and shared > other.shareable:
                     row.leader, row.awaited, least = other, shared, shared + 1
         if row.leader is not None and needs_state(settings) and not settings.compressed:
             row.leader.stops.add(row.awaited)
@@ -153,6 +155,6 @@ class Holdings:
         settings = self._settings
         if not (settings.model.recurrent or settings.compressed or settings.projections):
             return 0
-        held = [sequence for row in self._running.copy() if (sequence := row.sequence)]
+        held = [sequence for row in self._running + self._parked if (sequence := row.sequence)]
         held += [] if self.disk is None else self.disk.unwritten()
         return sum((self.idle.unpaged_parts() | unpaged_parts(held)).values())

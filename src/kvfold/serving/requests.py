@@ -36,7 +36,14 @@ class ContextExceeded(InvalidInput):
 
 
 class TooLarge(OutOfPages):
-    """The request does not fit in `max_bytes` even when it runs alone. It may also come later, in `Failed`."""
+    """The prompt does not fit in memory even when it runs alone. It may also come later, in `Failed`."""
+
+    @classmethod
+    def for_limit(cls, limit: int) -> "TooLarge":
+        return cls(
+            f"The prompt does not fit in memory even alone, and max_bytes is {limit:,}. "
+            "Raise it, shorten the prompt, or use a smaller format."
+        )
 
 
 class EngineClosed(KVFoldError):
@@ -95,14 +102,14 @@ class PromptScores(NamedTuple):
     logprobs: list[Logprob]  # one for each token of the prompt
 
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length"]  # "length": cut short by `max_new_tokens`, the context or `max_bytes`
 
 
 class Delta(NamedTuple):
     """One new token. Its text is empty while a character is incomplete or a stop string may be beginning."""
 
     choice: int
-    token_id: int | None  # None only if `max_new_tokens` is 0
+    token_id: int | None  # None if `max_new_tokens` is 0, or there was no memory for another
     text: str
     logprob: Logprob | None = None
     finish_reason: FinishReason | None = None  # set in a choice's last delta

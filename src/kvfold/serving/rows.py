@@ -1,5 +1,7 @@
 """A row is one choice of one request: its tokens so far, and what it feeds to the next step."""
 
+import sys
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -7,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence
 from kvfold.cache.settings import Settings
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.images.media import MediaPrompt
@@ -16,12 +18,13 @@ from kvfold.runtime.sampler import Sampler, logprobs_of
 from kvfold.serving.disk import Loaded
 from kvfold.serving.grammar import Grammar
 from kvfold.serving.job import Job
+from kvfold.serving.replays import Replay
 from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
 from kvfold.storage.prefixes.entries import checkpoints
 from kvfold.text.stream import TextStream
 
 _NEAR_THE_END = 16  # a boundary so close to a prompt's end saves a checkpoint there
-_SCORED_CHUNK = 256  # with `echo`, each token of a chunk has logits for the whole vocabulary
+_SCORED_CHUNK, _SCORED_AT_ONCE = 256, 16  # with `echo`, each token of a chunk has logits for the whole vocabulary
 
 
 @dataclass(eq=False)
@@ -29,6 +32,8 @@ class Work:
     """What the rows of one request have in common."""
 
     job: Job
+    group: Hashable  # the places in a step are shared between these
+    number: int  # in the order of coming
     ids: bytes  # of the prompt, as in `Sequence.ids`
     media: MediaPrompt | None
     unborn: list["Row"] = field(default_factory=list)  # the other choices, until the first has read the prompt
@@ -55,6 +60,9 @@ class Row:
         # A request that only reads a document needs no logits, so its last token can be shared like the others.
         self.only_reads = request.max_new_tokens == 0 and not request.echo and self.total in request.boundaries
         self._last = len(request.prompt) - (not self.only_reads)
+        self.awaits_grammar = grammar is not None
+        self.unreported: tuple[int, Logprob | None] | None = None  # the token that was chosen last
+        self.replay: Replay | None = None
         self.loading: Future[Loaded] | None = None
         self.reset()
 
@@ -63,7 +71,11 @@ class Row:
         settings, total, switch = self._settings, self.total, self._settings.model.rope_switch
         if self.loading is not None:
             self.loading.cancel()
+        if self.replay is not None:
+            self.replay.abandon()
         self.sequence: Sequence | None = None
+        self.replay = None
+        self.logits: Tensor | None = None  # of its last step, while the replay of that step goes on
         self.loading, self.loads = None, 0
         self.claimed = 0  # the bytes that it is likely to take once it has loaded
         self.leader: Row | None = None  # it is reading `awaited` tokens that this row needs too
@@ -100,6 +112,11 @@ class Row:
     @property
     def length(self) -> int:
         return self.sequence.length if self.sequence else 0
+
+    @property
+    def shareable(self) -> int:
+        """Its length, but for a last token that stands for a replay which has yet to end."""
+        return self.length - bool(self.sequence and self.sequence.pending)
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -164,30 +181,50 @@ class Row:
         assert scores is not None
         if tokens := list(map(int, prompt[len(scores) : self.length + 1])):
             first = len(scores) - 1 - (self.length - len(logits))
-            scores += logprobs_of(logits[first : first + len(tokens)], tokens, self.request.logprobs or 0)
+            for start in range(0, len(tokens), _SCORED_AT_ONCE):
+                some = tokens[start : start + _SCORED_AT_ONCE]
+                scores += logprobs_of(logits[first + start :][: len(some)], some, self.request.logprobs or 0)
         if len(scores) < len(prompt):
             return None
         self.work.scores = None
         return scores
 
-    def generate(self, logits: Tensor, row: int, best: int) -> Delta:
-        request, sampler = self.request, self._sampler
-        if request.max_new_tokens == 0:
-            return Delta(self.choice, None, "", None, "length")
-        forced = self._text and self._text.forced_token
-        token = sampler.choose(logits, row, best) if forced is None else forced
-        sampler.tokens.append(token)
-        if self._grammar:
-            self._grammar.accept(token)
-        self.ids += encode_ids([token])
+    def choose(self, logits: Tensor, row: int, best: int) -> None:
+        """Adds the next token. `report` follows, once the grammar has answered."""
+        top, forced = self.request.logprobs, self._text and self._text.forced_token
+        token = self._sampler.choose(logits, row, best) if forced is None else forced
+        self._sampler.tokens.append(token)
+        self.ids += token.to_bytes(TOKEN_BYTES, sys.byteorder)
         self.work.new_tokens += 1
-        logprob = None if request.logprobs is None else logprobs_of(logits[row : row + 1], [token], request.logprobs)[0]
-        is_end, text, stop_string = token in self._end_tokens, "", None
+        self.unreported = token, None if top is None else logprobs_of(logits[row : row + 1], [token], top)[0]
+        if self._grammar is not None:
+            self._grammar.accept(token)
+            self.awaits_grammar = True
+
+    def has_mask(self, wake: Callable[[], None]) -> bool:
+        self.awaits_grammar = self._grammar is not None and not self._grammar.is_ready(wake)
+        return not self.awaits_grammar
+
+    def report(self) -> Delta:
+        assert self.unreported is not None
+        (token, logprob), self.unreported = self.unreported, None
+        is_end = token in self._end_tokens
         reason: FinishReason | None = None
         if is_end or (self._grammar and self._grammar.is_complete):
             reason = "stop"
-        elif len(sampler.tokens) == request.max_new_tokens:
+        elif len(self._sampler.tokens) == self.request.max_new_tokens:
             reason = "length"
-        if self._text is not None:
-            text, stop_string = self._text.add(None if is_end else token, reason is not None), self._text.stop_string
+        return self._delta(token, None if is_end else token, logprob, reason)
+
+    def cut_short(self) -> Delta:
+        """Ends the answer with the tokens that it has."""
+        token, logprob = self.unreported or (None, None)
+        return self._delta(token, None if token in self._end_tokens else token, logprob, "length")
+
+    def _delta(
+        self, token: int | None, shown: int | None, logprob: Logprob | None, reason: FinishReason | None
+    ) -> Delta:
+        if self._text is None:
+            return Delta(self.choice, token, "", logprob, reason)
+        text, stop_string = self._text.add(shown, reason is not None), self._text.stop_string
         return Delta(self.choice, token, text, logprob, reason if stop_string is None else "stop", stop_string)

@@ -1,12 +1,11 @@
 """The engine's thread: rows join and leave between any two steps, and give way to each other when memory is short."""
 
 import logging
-import sys
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from traceback import format_exception
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +13,17 @@ from torch import Tensor
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence
 from kvfold.errors import KVFoldError, OutOfPages, UnsupportedModel
 from kvfold.hf.attaching.runner import Runner
+from kvfold.runtime.feed import Feed
 from kvfold.runtime.sampler import likeliest
 from kvfold.serving.disk import Disk
+from kvfold.serving.job import Job
 from kvfold.serving.memory import Holdings
+from kvfold.serving.places import Places
+from kvfold.serving.replays import Replay
 from kvfold.serving.requests import (
     Cancelled,
     Delta,
+    EngineClosed,
     EngineStats,
     Failed,
     Finished,
@@ -31,143 +35,168 @@ from kvfold.serving.requests import (
 )
 from kvfold.serving.rows import Row, Work
 
-Result = TypeVar("Result")
-
-_CANCELLED = "The request was cancelled."
 _NO_ROOM = (OutOfPages, torch.OutOfMemoryError)
-
-
-def too_large(limit: int) -> TooLarge:
-    if limit == sys.maxsize:
-        return TooLarge("The device ran out of memory. Shorten the prompt, or use a smaller format.")
-    return TooLarge(
-        f"The request does not fit in memory even alone, and max_bytes is {limit:,}. "
-        "Raise it, shorten the request, or use a smaller format."
-    )
 
 
 class Scheduler:
     """Other threads only put into `inbox`, add to `open`, set `is_closing`, and read."""
 
     def __init__(self, runner: Runner, disk: Disk | None, limit: int, max_running: int, chunk_size: int) -> None:
-        self.inbox: SimpleQueue[Row | None] = SimpleQueue()  # None only wakes it
-        self.open: set[Work] = set()
+        # A request's first row; a job that was cancelled, paused or resumed; or None, which only wakes the thread.
+        self.inbox: SimpleQueue[Row | Job | None] = SimpleQueue()
+        self.open: dict[Job, Work] = {}
         self.is_closing = False
         self.counts = EngineStats(max_bytes=limit)
-        self.running: list[Row] = []  # oldest first, as is the queue
-        self.memory = Holdings(runner, disk, limit, self.running, self.wake)
-        self._runner, self._max_running, self._chunk_size = runner, max_running, chunk_size
-        self._waiting: deque[Row] = deque()
-        self._is_full = False  # then no row joins until one has left
+        self.places = Places(max_running)
+        self.memory = Holdings(runner, disk, limit, self.places, self.wake)
+        self._runner, self._chunk_size, self._turns = runner, chunk_size, 0
 
     def wake(self) -> None:
         self.inbox.put(None)
 
-    @torch.no_grad()
     def serve(self) -> None:
         is_busy = False
-        while not self.is_closing or self.open:
-            try:
+        torch.set_grad_enabled(False)  # for this thread alone
+        try:
+            while not self.is_closing or self.open:
                 self._take_messages(waits=not is_busy)
-                is_busy = self._turn()
-            except Exception as error:  # a fault of kvfold's own, which must leave no caller waiting
-                for work in {row.work for row in (*self.running, *self._waiting)}:
-                    self._fail(work, error)
-        self.memory.idle.clear()
-        if self.memory.disk is not None:
-            self.memory.disk.close()
+                try:
+                    is_busy = self._turn()
+                except Exception as error:  # a fault of kvfold's own, which no one row can be blamed for
+                    for work in {row.work for row in self.places.running}:
+                        self._fail(work, error)
+                    is_busy = True
+        finally:
+            self.is_closing = True
+            for work in list(self.open.values()):
+                self._fail(work, EngineClosed("The engine's thread has ended."))
+            self.memory.close()
 
     def _take_messages(self, waits: bool) -> None:
-        has_news = waits or not self.inbox.empty()
-        while waits or not self.inbox.empty():
-            message, waits = self.inbox.get(), False
-            if message is not None:
-                self._waiting.append(message)
-        for work in {row.work for row in (*self.running, *self._waiting) if has_news and row.work.job.is_cancelled}:
-            self._fail(work, Cancelled(_CANCELLED))
+        for _ in range(max(self.inbox.qsize(), waits)):
+            if isinstance(message := self.inbox.get(), Row):
+                self.places.add([message] if message.work.job in self.open else [])
+            elif message is not None and (work := self.open.get(message)):
+                if message.is_cancelled:
+                    self._fail(work, Cancelled("The request was cancelled."))
+                elif message.is_paused:
+                    self.places.pause(work)
+                else:
+                    self.places.resume(work)
 
     def _turn(self) -> bool:
         """Returns False if nothing can happen before a message comes."""
+        self.places.has_changed = False
+        self._turns += 1
         self._admit()
-        rows = self._choose_rows()
+        running = self.places.running
+        for row in [row for row in running if row.awaits_grammar and row.sequence is not None]:
+            self._for_row(self._ask_grammar, row)
+        if replaying := [row for row in running if row.sequence is not None and row.sequence.pending]:
+            self._for_row(self._replay, self._in_turns(replaying, lambda row: row.length)[0])
+        feeds = self._choose_feeds()
         # Long RoPE picks one set of frequencies for a whole pass.
-        for side in [[row for row in rows if row.is_long == x] for x in {row.is_long for row in rows}]:
-            self._step(side)
+        for is_long in {row.is_long for row in feeds}:
+            self._step({row: feeds.pop(row) for row in list(feeds) if row.is_long == is_long})
+            self.places.has_changed = True
         self.memory.trim()
-        return bool(rows or (self._waiting and not self.running))
+        return bool(replaying) or self.places.has_changed
+
+    def _for_row(self, action: Callable[..., object], row: Row, *arguments: Any) -> None:
+        """A failure ends this row's request, and no other."""
+        try:
+            if row.work.job in self.open:
+                action(row, *arguments)
+        except Exception as error:
+            self._fail(row.work, error)
 
     def _admit(self) -> None:
-        while self._waiting and len(self.running) < self._max_running and not (self._is_full and self.running):
-            self.running.append(self._waiting.popleft())
-        for row in [row for row in self.running if row.sequence is None]:
-            if not self.memory.place(row):
-                for later in reversed(self.running[self.running.index(row) :]):
-                    if later.sequence is None:
-                        self._send_back(later)
-                return
-            if row.sequence is not None and row.work.usage is None:
-                row.work.usage = usage = Usage(len(row.request.prompt), row.length)
-                self.counts.prompt_tokens += usage.prompt_tokens
-                self.counts.reused_tokens += usage.reused_tokens
-                row.work.job.emit(Started(usage))
-            if row.length == row.total:
-                self._deliver(row, Delta(row.choice, None, "", None, "length"))
+        self.places.fill()
+        for row in [row for row in self.places.running if row.sequence is None]:
+            if row in self.places.running:
+                self._for_row(self._begin, row)
 
-    def _choose_rows(self) -> list[Row]:
-        """Every row that decodes, and as many that read as keep the step short.
+    def _begin(self, row: Row) -> None:
+        running, work = self.places.running, row.work
+        if not self.memory.place(row):
+            for later in reversed(running[running.index(row) :]):
+                if later.sequence is None:
+                    self.places.put_back(later)
+            self.places.lacks_memory = True
+        elif row.sequence is not None:
+            if work.usage is None:
+                work.usage = Usage(len(row.request.prompt), row.length)
+                self.counts.prompt_tokens += work.usage.prompt_tokens
+                self.counts.reused_tokens += work.usage.reused_tokens
+                work.job.emit(Started(work.usage))
+            if row.length == row.total:
+                self._deliver(row, row.cut_short())
+
+    def _in_turns(self, rows: list[Row], cost: Callable[[Row], int]) -> list[Row]:
+        """The oldest and the cheapest go first in turns, so that no long prompt holds up a short one or starves."""
+        return sorted(rows, key=cost) if self._turns % 2 else rows
+
+    def _choose_feeds(self) -> dict[Row, Feed]:
+        """Of every row that decodes, and of as many that read as keep the step short.
 
         A chunk is never cut to fit, since in a lossy setting an answer would then depend on the other requests.
         """
-        reading = [row for row in self.running if row.sequence and row.length < row.prompted]
-        if self.counts.steps % 2:  # in turns with the oldest, so that no long prompt holds up a short one or starves
-            reading.sort(key=lambda row: row.prompted - row.length)
-        room, left_out = self._chunk_size * 3 // 2, set()
-        for row in reading:
-            count = len(row.next_feed(self._chunk_size).ids) // TOKEN_BYTES
-            if count > max(room, 1) and row is not reading[0]:
-                left_out.add(row)
-            else:
-                room -= count
-        return [row for row in self.running if row.sequence and row not in left_out]
-
-    def _step(self, rows: list[Row]) -> None:
-        if (outcome := self._despite_pressure(rows, self._run)) is None:
-            return
-        logits, places = outcome
-        self.counts.steps += 1
-        best = likeliest(logits)
-        for row, place in places.items():
-            if row.sequence is not None and row.sequence.pending:
-                self._despite_pressure([row], self._compress)
-            if row.sequence is not None:
-                try:
-                    self._advance(row, logits, place, best)
-                except Exception as error:
-                    self._fail(row.work, error)
-
-    def _despite_pressure(self, rows: list[Row], action: Callable[[list[Row]], Result]) -> Result | None:
-        """Makes room until the action succeeds, for the rows that are left. It is None if they were dealt with."""
-        while rows := [row for row in rows if row.sequence is not None]:
-            failure = None
+        feeds, reading = dict[Row, Feed](), list[Row]()
+        for row in self.places.running:
+            if row.sequence is not None and not (row.awaits_grammar or row.sequence.pending):
+                if row.length < row.prompted or row.work.media is not None:
+                    reading.append(row)
+                else:
+                    feeds[row] = row.next_feed(self._chunk_size)
+        room, is_first = self._chunk_size * 3 // 2, True
+        for row in self._in_turns(reading, lambda row: row.prompted - row.length):
             try:
-                return action(rows)
-            except _NO_ROOM:
-                pass  # the traceback holds pages until this block ends
+                feed = row.next_feed(self._chunk_size) if row.sequence is not None else None
+            except Exception as error:
+                feed = None
+                self._fail(row.work, error)
+            if feed is not None:
+                # With `echo`, each token has logits for the whole vocabulary.
+                cost = len(feed.ids) // TOKEN_BYTES * (1 if row.work.scores is None else 3)
+                if cost <= max(room, 1) or is_first:
+                    feeds[row], room, is_first = feed, room - cost, is_first and row.length >= row.prompted
+        return feeds
+
+    def _step(self, feeds: dict[Row, Feed]) -> None:
+        """Makes room until the step succeeds, for the rows that are left. It empties `feeds`, which hold pages."""
+        while rows := [row for row in feeds if row.sequence is not None and row in self.places.running]:
+            try:
+                logits, places = self._run(rows, [feeds[row] for row in rows])
+                feeds.clear()
+                break
+            except _NO_ROOM as error:
+                failure: Exception = _too_large(error, self.memory.limit)
             except Exception as error:
                 failure = _bare(error)
-            if failure is None:
-                self._make_room()
+            feeds.clear()
+            if isinstance(failure, TooLarge):
+                self._make_room(failure)
             elif len(rows) == 1:
                 self._fail(rows[0].work, failure)
             else:  # one by one, so that only the row at fault fails
                 for row in rows:
-                    self._step([row])
-                break
-        return None
+                    self._step(self._feeds_of([row]))
+                return
+            feeds |= self._feeds_of(rows)
+        else:
+            return
+        self.counts.steps += 1
+        best = likeliest(logits)
+        for row, place in places.items():
+            if row.sequence is not None:
+                self._for_row(self._settle, row, logits, place, best)
 
-    def _run(self, rows: list[Row]) -> tuple[Tensor, dict[Row, range]]:
+    def _feeds_of(self, rows: list[Row]) -> dict[Row, Feed]:
+        return {row: row.next_feed(self._chunk_size) for row in rows if row.sequence is not None}
+
+    def _run(self, rows: list[Row], feeds: list[Feed]) -> tuple[Tensor, dict[Row, range]]:
         """Moves the rows on. Returns logits, and which of them are each row's."""
-        feeds, wanted, places, stop = [row.next_feed(self._chunk_size) for row in rows], list[int](), {}, 0
+        wanted, places, stop = list[int](), {}, 0
         for row, feed in zip(rows, feeds, strict=True):
             start, stop, first = stop, stop + len(feed.ids) // TOKEN_BYTES, len(wanted)
             if row.work.scores is not None:
@@ -182,15 +211,38 @@ class Scheduler:
             row.sequence = _apart(sequence) if sequence.recurrent else sequence
         return logits, places
 
-    def _compress(self, rows: list[Row]) -> None:
-        def stop_if_cancelled() -> None:
-            if row.work.job.is_cancelled:
-                raise Cancelled(_CANCELLED)
+    def _settle(self, row: Row, logits: Tensor, place: range, best: list[int | None]) -> None:
+        """Lets the policies act on the row's step. A replay takes turns of its own, and the logits wait for it."""
+        while row.sequence is not None and row.sequence.pending:
+            if row.sequence.pending.replayed:
+                row.logits = logits[place.start : place.stop].clone()
+                return
+            try:
+                self.memory.reserve([])
+                row.sequence = self._runner.compress(row.sequence, lambda: None)
+                break
+            except _NO_ROOM as error:
+                failure = _too_large(error, self.memory.limit)
+            self._make_room(failure)
+        if row.sequence is not None:
+            self._advance(row, logits, place, best)
 
-        [row] = rows
+    def _replay(self, row: Row) -> None:
         assert row.sequence is not None
-        self.memory.reserve([])
-        row.sequence = self._runner.compress(row.sequence, stop_if_cancelled)
+        row.replay, failure = row.replay or Replay(self._runner.compress, row.sequence), None
+        try:
+            self.memory.reserve([])
+            if (compressed := row.replay.advance()) is None:
+                return
+        except _NO_ROOM as error:
+            failure = _too_large(error, self.memory.limit)
+        row.replay.abandon()
+        row.replay = None
+        if failure is not None:
+            self._make_room(failure)
+        elif (logits := row.logits) is not None:
+            row.sequence, row.logits = compressed, None
+            self._advance(row, logits, range(len(logits)), likeliest(logits))
 
     def _advance(self, row: Row, logits: Tensor, place: range, best: list[int | None]) -> None:
         work, length = row.work, row.length
@@ -203,72 +255,92 @@ class Scheduler:
         if length < row.total:
             if length < len(row.request.prompt) and not work.new_tokens:
                 work.job.emit(Progress(length))
-            return
-        self._deliver(row, row.generate(logits, place[-1], best[place[-1]] or 0))
+        elif row.request.max_new_tokens == 0:
+            self._deliver(row, row.cut_short())
+        else:
+            row.choose(logits, place[-1], best[place[-1]] or 0)
+            if not row.awaits_grammar:
+                self._deliver(row, row.report())
+
+    def _ask_grammar(self, row: Row) -> None:
+        """A row stays out of the steps until its grammar has the next mask, and has said whether it is complete."""
+        if row.has_mask(self.wake) and row.unreported:
+            self._deliver(row, row.report())
 
     def _deliver(self, row: Row, delta: Delta) -> None:
         work = row.work
         self.counts.new_tokens += delta.token_id is not None
         work.job.emit(delta)
         if work.unborn:
-            self._waiting.extendleft(reversed(work.unborn))
+            self.places.add(reversed(work.unborn), is_urgent=True)
             work.unborn = []
         if delta.finish_reason is not None:
-            assert row.sequence is not None
-            assert work.usage is not None
-            stats = self._runner.stats(row.sequence, work.usage.reused_tokens) if row.request.cache_stats else None
-            self._leave(row)
+            usage = work.usage or Usage(len(row.request.prompt), 0)
+            sequence = row.sequence or Sequence(self._runner.settings)
+            stats = self._runner.stats(sequence, usage.reused_tokens) if row.request.cache_stats else None
+            del sequence
+            if row.request.share_all:
+                self.memory.keep(row)
+            self.places.leave(row)
+            row.reset()
             work.unfinished -= 1
             if not work.unfinished:
                 self.counts.finished += 1
-                self._end(work, Finished(work.usage._replace(new_tokens=work.new_tokens), stats))
+                self._end(work, Finished(usage._replace(new_tokens=work.new_tokens), stats))
         elif row.has_crossed_switch:
             row.reset()
+            self.places.has_changed = True
 
-    def _make_room(self) -> None:
-        """Idle prefixes go first, and then the newest rows. The oldest fails only when it has all the memory."""
-        memory, row = self.memory, self.running[-1]
+    def _make_room(self, failure: TooLarge) -> None:
+        """What no running row needs goes first, and then the newest rows. The last stops only when it has all."""
+        memory, places = self.memory, self.places
         if memory.free_some():
             return
-        if len(self.running) > 1:
+        if places.parked:
+            self.counts.preemptions += 1
+            places.parked.pop().reset()
+            return
+        row = places.least_entitled()
+        if len(places.running) > 1:
             self.counts.preemptions += row.length > 0
             if row.request.share_all:
                 memory.keep(row, saves=False)  # it resumes from there, unless the others need those pages too
-            self._send_back(row)
+            row.reset()
+            places.put_back(row)
+            places.lacks_memory = True
         elif row.sequence and (state := row.sequence.recurrent) and (state.regular or state.turn):
             row.sequence = row.sequence._replace(recurrent=state._replace(regular=(), turn=()))
         elif memory.disk is None or not memory.disk.settle():
-            row.sequence = None
-            self._fail(row.work, too_large(memory.limit))
-
-    def _send_back(self, row: Row) -> None:
-        self.running.remove(row)
-        row.reset()
-        self._waiting.appendleft(row)
-        self._is_full = True
-
-    def _leave(self, row: Row, keeps: bool = True) -> None:
-        if keeps and row.request.share_all:
-            self.memory.keep(row)
-        self.running.remove(row)
-        row.reset()
-        self._is_full = False
+            if row.total > len(row.request.prompt):
+                self._deliver(row, row.cut_short())
+            else:
+                self._fail(row.work, failure)
 
     def _fail(self, work: Work, error: Exception) -> None:
-        is_cancelled = isinstance(error, Cancelled)
-        for row in [row for row in self.running if row.work is work]:
-            self._leave(row, keeps=is_cancelled)
-        self._waiting = deque(row for row in self._waiting if row.work is not work)
-        self._is_full = False  # it may have been the one that found no room
+        if work.job not in self.open:
+            return
+        is_cancelled, error = isinstance(error, Cancelled), _bare(error)
+        for row in self.places.remove(work):
+            if is_cancelled and row.request.share_all:
+                with suppress(Exception):  # it only saves time later
+                    self.memory.keep(row)
+            row.reset()
         self.counts.cancelled += is_cancelled
         self.counts.failed += not is_cancelled
-        self._end(work, Failed(_bare(error)))
+        self._end(work, Failed(error))
 
     def _end(self, work: Work, event: Finished | Failed) -> None:
         work.unborn = []
+        self.places.resume(work)
         self.memory.trim()
-        self.open.discard(work)
+        del self.open[work.job]
         work.job.emit(event)
+
+
+def _too_large(error: Exception, limit: int) -> TooLarge:
+    if isinstance(error, torch.OutOfMemoryError) or error.__cause__ is not None:
+        return TooLarge("The device ran out of memory. Shorten the prompt, or use a smaller format.")
+    return TooLarge.for_limit(limit)
 
 
 def _apart(sequence: Sequence) -> Sequence:

@@ -67,9 +67,9 @@ class Runner:
         return describe(self.settings, rows, total_bytes([sequence]), backend.name, attachment_of(self.model).ran)
 
     def compress(self, sequence: Sequence, before_pass: Callable[[], None]) -> Sequence:
-        """Lets the policies act on what is pending in it. A replay is long, and `before_pass` may stop it."""
+        """Lets the policies act on what is pending in it. `before_pass` may suspend or stop a long replay."""
         sequence, changes = plan_changes(replayed(self.model, sequence, before_pass))
-        apply_changes(sequences := [sequence], 0, changes)
+        apply_changes(sequences := [sequence], 0, changes, before_pass)
         return sequences[0]
 
 
