@@ -12,18 +12,22 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfold.server.bodies import MAX_BODY_BYTES
+from kvfold.server.log import LOGGER, Record
 from kvfold.server.problems import Problem
-from kvfold.server.service import PROTOCOLS, Answerer, Head, encoded
+from kvfold.server.service import PROTOCOLS, SMALL_BODY_BYTES, Answerer, Head, encoded
 
 MAX_OPEN_REQUESTS = 1024
 MAX_OPEN_BYTES = 32 * MAX_BODY_BYTES
 BODY_SECONDS = 60.0
+
+_RECORD = "kvfold.record"
+_PIECE_BYTES = 256 << 10
 
 
 def build_app(
@@ -31,6 +35,9 @@ def build_app(
 ) -> ASGIApp:
     """Without a key or `any_host`, a request must address this machine by an IP address or a local name."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    registry = CollectorRegistry()
+    meaning = "Requests that were refused, or ended with an error."
+    refusals = Counter("kvfold:request_refusals", meaning, ["status", "code"], registry=registry)
     started = int(time.time())
     # OpenAI's and Anthropic's descriptions of a model share no field but the id, so one object is both.
     model = {"id": answerer.name, "object": "model", "created": started, "owned_by": "kvfold", "type": "model"}
@@ -43,7 +50,7 @@ def build_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        families: Any = SimpleNamespace(collect=(await answerer.metrics()).__iter__)
+        families: Any = SimpleNamespace(collect=[*await answerer.metrics(), *registry.collect()].__iter__)
         return Response(generate_latest(families), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
@@ -52,15 +59,15 @@ def build_app(
         return _json({"object": "list", "data": [model]} | ends)
 
     @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
+    async def one_model(name: str, request: Request) -> Response:
         if name != answerer.name:
-            return _refusal(Problem(404, f"This server runs only {answerer.name}.", "model_not_found"), "")
+            return _refusal(Problem(404, f"This server runs only {answerer.name}.", "model_not_found"), request.scope)
         return _json(model)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}. This server takes POST at {', '.join(PROTOCOLS)}, and GET at /v1/models."
-        return _refusal(Problem(error.status_code, message), request.scope["path"])
+        return _refusal(Problem(error.status_code, message, "no_such_route"), request.scope)
 
     endpoint: Any = _Endpoint(answerer)
     for path in PROTOCOLS:
@@ -68,7 +75,30 @@ def build_app(
     guarded: ASGIApp = _Guard(app, api_key, origins, any_host or api_key is not None)
     if origins:
         guarded = CORSMiddleware(guarded, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"])
-    return guarded
+    return _Logged(guarded, refusals)
+
+
+class _Logged:
+    def __init__(self, app: ASGIApp, refusals: Counter) -> None:
+        self._app, self._refusals = app, refusals
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def noting(message: Message) -> None:
+            nonlocal is_whole
+            record.status = record.status or message.get("status")
+            await send(message)
+            is_whole = "status" not in message and not message.get("more_body")
+
+        record = scope[_RECORD] = Record()
+        is_whole = False
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            if (record.status or 0) >= 400:
+                self._refusals.labels(record.status, record.code or "invalid_request").inc()
+            elif not is_whole:
+                record.status, record.cause = None, "the connection ended before the response did"
+            LOGGER.info("%s", record.line(scope["method"], scope["path"]))
 
 
 class _Guard:
@@ -77,17 +107,23 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         problem = self._problem(Request(scope)) if scope["type"] == "http" else None
-        await (self._app if problem is None else _refusal(problem, scope["path"]))(scope, receive, send)
+        await (self._app if problem is None else _refusal(problem, scope))(scope, receive, send)
 
     def _problem(self, request: Request) -> Problem | None:
         headers = request.headers
         # A page can send a simple request without asking first, so leaving out the CORS headers is not enough.
         if (origin := headers.get("origin")) is not None and origin not in self._origins and "*" not in self._origins:
-            return Problem(403, "Requests from web pages are refused. Start the server with --allow-origin ORIGIN.")
+            return Problem(
+                403,
+                "Requests from web pages are refused. Start the server with --allow-origin ORIGIN.",
+                "origin_not_allowed",
+            )
         if request.scope["path"] == "/health":
             return None
         if not self._any_host and not _is_local_name(headers.get("host", "localhost")):
-            return Problem(403, "Without an API key, the server answers only to localhost and to IP addresses.")
+            return Problem(
+                403, "Without an API key, the server answers only to localhost and to IP addresses.", "host_not_allowed"
+            )
         if self._key is None:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -111,7 +147,7 @@ class _Endpoint:
         self._open_requests += 1
         try:
             await self._read(Request(scope, receive), body)
-            tasks = [asyncio.ensure_future(x) for x in (self._send(scope["path"], bytes(body), send), receive())]
+            tasks = [asyncio.ensure_future(x) for x in (self._send(scope, bytes(body), send), receive())]
             try:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)  # all that is left to receive is its end
             finally:
@@ -120,7 +156,7 @@ class _Endpoint:
             with suppress(asyncio.CancelledError, OSError):
                 await tasks[0]
         except Problem as problem:
-            await _refusal(problem, scope["path"])(scope, receive, send)
+            await _refusal(problem, scope)(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
@@ -129,11 +165,10 @@ class _Endpoint:
 
     async def _read(self, request: Request, body: bytearray) -> None:
         too_large = Problem(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
-        busy = Problem(429, "The server has too many requests. Try again shortly.", "rate_limit_exceeded")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         if self._open_requests > MAX_OPEN_REQUESTS:
-            raise busy
+            raise _busy(f"{MAX_OPEN_REQUESTS:,} requests open")
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for piece in request.stream():
@@ -141,19 +176,23 @@ class _Endpoint:
                     self._open_bytes += len(piece)
                     if len(body) > MAX_BODY_BYTES:
                         raise too_large
-                    if self._open_bytes > MAX_OPEN_BYTES:
-                        raise busy
+                    if self._open_bytes > MAX_OPEN_BYTES and len(body) > SMALL_BODY_BYTES:
+                        raise _busy(f"{MAX_OPEN_BYTES >> 20} MiB of requests open")
         except TimeoutError:
-            raise Problem(408, f"The body did not arrive within {BODY_SECONDS:.0f} seconds.") from None
+            raise Problem(
+                408, f"The body did not arrive within {BODY_SECONDS:.0f} seconds.", "request_timeout"
+            ) from None
 
-    async def _send(self, path: str, body: bytes, send: Send) -> None:
-        async with aclosing(self._answerer.answer(path, body)) as output:
+    async def _send(self, scope: Scope, body: bytes, send: Send) -> None:
+        async with aclosing(self._answerer.answer(scope["path"], body, scope[_RECORD])) as output:
             async for piece in output:
                 if isinstance(piece, Head):
                     headers = [(name.encode(), value.encode()) for name, value in _headers(piece).items()]
                     await send({"type": "http.response.start", "status": piece.status, "headers": headers})
-                else:
-                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                    continue
+                for start in range(0, len(piece), _PIECE_BYTES):  # so that a slow reader is seen to make progress
+                    part = piece[start : start + _PIECE_BYTES]
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
         await send({"type": "http.response.body"})
 
 
@@ -166,8 +205,13 @@ def _json(value: dict[str, Any], status: int = 200) -> Response:
     return Response(encoded(value), status, _headers(Head(status)))
 
 
-def _refusal(problem: Problem, path: str) -> Response:
-    return _json(problem.body(path), problem.status)
+def _busy(load: str) -> Problem:
+    return Problem(429, f"The server has {load}, which is its limit. Try again shortly.", "rate_limit_exceeded")
+
+
+def _refusal(problem: Problem, scope: Scope) -> Response:
+    scope[_RECORD].refuse(problem)
+    return _json(problem.body(scope["path"]), problem.status)
 
 
 def _is_local_name(host: str) -> bool:

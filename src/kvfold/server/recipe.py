@@ -29,6 +29,7 @@ class ServiceRecipe:
     max_running: int
     max_waiting: int
     thinking: bool
+    stores_always: bool = False
 
     def from_anywhere(self) -> "ServiceRecipe":
         """A replica runs in another folder. A name on the Hub and a store's URL stay as they are."""

@@ -15,6 +15,7 @@ from kvfold.errors import BackendUnavailable, InvalidInput
 from kvfold.ray_cluster import cause_of, connect, share_out
 from kvfold.server.app import MAX_OPEN_REQUESTS
 from kvfold.server.chats import CHARACTERS_THAT_NAME_A_CHAT, opening_of
+from kvfold.server.log import Record
 from kvfold.server.problems import Problem, problem_of
 from kvfold.server.recipe import ServiceRecipe
 from kvfold.server.service import EVENT_STREAM, PROTOCOLS, Head, Output, Service, encoded, parsed, stream_bytes
@@ -32,10 +33,11 @@ class _Replica:
     async def context(self) -> int | None:
         return self._service.context
 
-    async def answer(self, path: str, body: bytes) -> AsyncIterator[Head | bytes]:
-        async with aclosing(self._service.answer(path, body)) as output:
+    async def answer(self, path: str, body: bytes) -> AsyncIterator[Head | bytes | Record]:
+        async with aclosing(self._service.answer(path, body, record := Record())) as output:
             async for piece in output:
                 yield piece
+        yield record
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         return import_module("ray.serve").get_replica_context().replica_id.unique_id, await self._service.metrics()
@@ -93,7 +95,7 @@ class Replicas:
                 f"A replica cannot start: {cause}. Each node needs kvfold and the model."
             ) from error
 
-    async def answer(self, path: str, body: bytes) -> Output:
+    async def answer(self, path: str, body: bytes, record: Record) -> Output:
         head, call = None, None
         self._open += 1
         self._idle.clear()
@@ -105,6 +107,11 @@ class Replicas:
                 call, is_sending = handle.answer.remote(path, body), False
                 try:
                     async for piece in call:
+                        if isinstance(piece, Record):
+                            vars(record).update(
+                                vars(piece), arrived=record.arrived, status=piece.status or record.status
+                            )
+                            continue
                         if isinstance(piece, Head):
                             head = piece  # it waits for some of its body, so that another replica can still answer
                             continue
@@ -120,12 +127,13 @@ class Replicas:
             problem = Problem(503, "The replica that had this request was lost. Send it again.", "unavailable")
             if not is_sending:
                 raise problem
+            record.refuse(problem)
             if head is not None and head.media_type == EVENT_STREAM:
                 yield stream_bytes(
                     PROTOCOLS[path], [{"type": "error", "message": problem.message} | problem.body(path)]
                 )
         except Exception as error:
-            problem = problem_of(error)
+            record.refuse(problem := problem_of(error))
             yield Head(problem.status)
             yield encoded(problem.body(path))
         finally:

@@ -2,11 +2,10 @@
 
 import asyncio
 import json
+import math
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -17,11 +16,12 @@ from kvfold.server.chat_completions import ChatCompletion
 from kvfold.server.chats import ChatFormat
 from kvfold.server.completions import Completion
 from kvfold.server.exchange import Exchange, Json, ServedModel
+from kvfold.server.log import RecentPrompts, Record
 from kvfold.server.messages import AnthropicMessage, TokenCount
 from kvfold.server.metrics import Metrics
 from kvfold.server.problems import Problem, problem_of
 from kvfold.server.responses import Response
-from kvfold.serving.requests import Delta, Event, Failed, Finished
+from kvfold.server.work import Work
 from kvfold.text.replies import sampling_defaults
 
 PROTOCOLS: dict[str, type[Exchange]] = {
@@ -33,6 +33,13 @@ PROTOCOLS: dict[str, type[Exchange]] = {
 }
 HEARTBEAT_SECONDS = 5.0
 EVENT_STREAM = "text/event-stream"
+SMALL_BODY_BYTES = 64 << 10
+
+# The threads that prepare requests, by the largest body that they take. Costly requests then queue only behind their
+# like. Most threads for small bodies are idle, or wait for a document's converter.
+_LANES = {SMALL_BODY_BYTES: 16, 1 << 20: 3, math.inf: 1}
+_GRAMMAR_THREADS = 2
+_ENTRY_BYTES = 16  # encoding a token takes about as long as preparing so much of a body
 
 
 class Head(NamedTuple):
@@ -49,7 +56,7 @@ class Answerer(Protocol):
     name: str
     context: int | None
 
-    def answer(self, path: str, body: bytes) -> Output:
+    def answer(self, path: str, body: bytes, record: Record) -> Output:
         """Closing the output early cancels the work."""
 
     async def metrics(self) -> list[Metric]: ...
@@ -65,46 +72,42 @@ class Service:
         chats = ChatFormat(tokenizer, model.config, self.context, **chat_options)
         self._served = ServedModel(name, tokenizer, self.context, chats, sampling_defaults(model))
         self._metrics = Metrics(engine.stats)
-        # Tokenising and compiling a schema must not hold up other clients' streams.
-        self._threads = ThreadPoolExecutor(4, "kvfold-http")
+        self._recent = RecentPrompts()
+        self._lanes = {size: ThreadPoolExecutor(threads, "kvfold-http") for size, threads in _LANES.items()}
+        self._grammar_lane = ThreadPoolExecutor(_GRAMMAR_THREADS, "kvfold-http")
 
-    async def answer(self, path: str, body: bytes) -> Output:
-        work, in_thread = (
-            _Work(self.engine, self._metrics),
-            partial(asyncio.get_running_loop().run_in_executor, self._threads),
-        )
+    async def answer(self, path: str, body: bytes, record: Record) -> Output:
+        work, run = Work(self.engine, self._metrics, record), asyncio.get_running_loop().run_in_executor
         is_streaming = False
         try:
-            exchange = await in_thread(self._begin, path, body, work)
+            exchange = await run(self._lane(len(body)), self._prepare, path, body, work, record)
+            if _has_grammar(exchange):
+                await run(self._grammar_lane, work.submit, exchange.requests, exchange.body.stream)
             if not exchange.body.stream:
                 while not work.is_over:
                     await work.wait(None)
-                whole = await in_thread(_whole, exchange, work)
+                whole = await run(self._lane(work.held_entries * _ENTRY_BYTES), _whole, exchange, work)
                 yield Head(200)
                 yield whole
                 return
             await work.wait(HEARTBEAT_SECONDS)  # so that a request that fails at once gets its own status
-            events = work.events()
-            if (first := next(events, None)) is not None:
+            if (first := next(work.events(), None)) is not None:
                 exchange.take(*first)
-            is_streaming, said = True, exchange.opening()
+            is_streaming, said, spoke_at = True, exchange.opening(), time.monotonic()
             yield Head(200, EVENT_STREAM)
-            spoke_at = time.monotonic()
+            is_costly = any(request.logprobs is not None for request in exchange.requests)
             while True:
-                is_over = work.is_over
-                for index, event in work.events():
-                    said += exchange.take(index, event)
+                news = partial(_news, exchange, work, said, is_over := work.is_over)
+                data = await run(self._lane(work.held_entries * _ENTRY_BYTES), news) if is_costly else news()
+                if data or time.monotonic() - spoke_at >= HEARTBEAT_SECONDS:
+                    yield data or stream_bytes(type(exchange), [exchange.heartbeat()])
+                    spoke_at = time.monotonic()
                 if is_over:
                     break
-                if said or time.monotonic() - spoke_at >= HEARTBEAT_SECONDS:
-                    yield stream_bytes(type(exchange), said or [exchange.heartbeat()])
-                    said, spoke_at = [], time.monotonic()
                 await work.wait(HEARTBEAT_SECONDS)
-            yield stream_bytes(type(exchange), said + exchange.closing()) + (
-                b"" if exchange.NAMES_EVENTS else b"data: [DONE]\n\n"
-            )
         except Exception as error:
             problem = problem_of(error)
+            record.refuse(problem)
             if is_streaming:
                 yield stream_bytes(type(exchange), [*said, exchange.failure(problem, path)])
             else:
@@ -119,76 +122,20 @@ class Service:
     def close(self, timeout: float | None = None) -> None:
         self.engine.close(timeout)
 
-    def _begin(self, path: str, body: bytes, work: "_Work") -> Exchange:
+    def _lane(self, size: int) -> ThreadPoolExecutor:
+        return next(lane for largest, lane in self._lanes.items() if size <= largest)
+
+    def _prepare(self, path: str, body: bytes, work: Work, record: Record) -> Exchange:
         exchange = PROTOCOLS[path](parsed(path, body), self._served)
-        work.submit(exchange)
+        if not _has_grammar(exchange):
+            work.submit(exchange.requests, exchange.body.stream)
+        for request in exchange.requests[:1]:
+            record.parted = self._recent.parting(request.prompt, request.cache_salt, exchange.message_starts)
         return exchange
 
 
-class _Work:
-    """The jobs of one exchange, and their events on the way from the engine's thread to the event loop."""
-
-    def __init__(self, engine: Any, metrics: Metrics) -> None:
-        self._engine, self._metrics, self._loop = engine, metrics, asyncio.get_running_loop()
-        self._arrived = time.monotonic()
-        self._jobs: list[Any] = []
-        self._events: deque[tuple[int, Event]] = deque()
-        self._token_times: dict[tuple[int, int], float] = {}
-        self._news = asyncio.Event()
-        self._unfinished = 0
-        self._is_streamed = self._is_cancelled = self._has_failed = self._is_waking = False
-
-    @property
-    def is_over(self) -> bool:
-        return self._has_failed or not self._unfinished
-
-    def submit(self, exchange: Exchange) -> None:
-        self._unfinished, self._is_streamed = len(exchange.requests), exchange.body.stream
-        for index, request in enumerate(exchange.requests):
-            if not self._is_cancelled:
-                self._jobs.append(self._engine.submit(request, partial(self._on_event, index)))
-        if self._is_cancelled:  # the client left while this thread was busy
-            self.cancel()
-
-    def cancel(self) -> None:
-        self._is_cancelled = True
-        while self._jobs:
-            with suppress(IndexError):
-                self._jobs.pop().cancel()
-
-    async def wait(self, timeout: float | None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._news.wait()
-        self._news.clear()
-        self._is_waking = False
-
-    def events(self) -> Iterator[tuple[int, Event]]:
-        while self._events:
-            index, event = self._events.popleft()
-            if isinstance(event, Failed):
-                raise event.error
-            yield index, event
-
-    def _on_event(self, index: int, event: Event) -> None:
-        self._events.append((index, event))
-        now, is_last = time.monotonic(), isinstance(event, Finished | Failed)
-        if isinstance(event, Delta):
-            if (before := self._token_times.get((index, event.choice))) is not None:
-                self._metrics.between_tokens.observe(now - before)
-            elif event.choice == 0:
-                self._metrics.first_token.observe(now - self._arrived)
-            self._token_times[index, event.choice] = now
-        elif isinstance(event, Finished):
-            self._metrics.whole_request.observe(now - self._arrived)
-            self._unfinished -= 1
-        elif isinstance(event, Failed):
-            self._has_failed = True
-        # Each waking takes the interpreter from the engine, so a whole response gets only one.
-        if is_last or (self._is_streamed and not self._is_waking):
-            self._is_waking = True
-            with suppress(RuntimeError):  # the loop has ended
-                self._loop.call_soon_threadsafe(self._news.set)
+def _has_grammar(exchange: Exchange) -> bool:
+    return any(request.json_schema is not None or request.grammar is not None for request in exchange.requests)
 
 
 def parsed(path: str, body: bytes) -> Any:
@@ -204,11 +151,20 @@ def encoded(value: Json) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _whole(exchange: Exchange, work: _Work) -> bytes:
+def _whole(exchange: Exchange, work: Work) -> bytes:
     for index, event in work.events():
         exchange.take(index, event)
     exchange.closing()
     return encoded(exchange.whole())
+
+
+def _news(exchange: Exchange, work: Work, said: list[Json], is_over: bool) -> bytes:
+    """What a stream has not sent yet. If a job has failed, what came before that is left in `said`."""
+    for index, event in work.events():
+        said += exchange.take(index, event)
+    data = stream_bytes(type(exchange), said + (exchange.closing() if is_over else []))
+    said.clear()
+    return data + b"data: [DONE]\n\n" * (is_over and not exchange.NAMES_EVENTS)
 
 
 def stream_bytes(protocol: type[Exchange], events: Iterable[Json]) -> bytes:

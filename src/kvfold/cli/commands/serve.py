@@ -39,6 +39,9 @@ def serve(
     weights: options.Weights = None,
     store: options.Store = None,
     no_store: options.NoStore = False,
+    store_always: Annotated[
+        bool, typer.Option("--store-always", help='Store what is read even if a request says "store": false.')
+    ] = False,
     max_bytes: Annotated[
         str | None, typer.Option("--max-bytes", help="For the cache, such as 2GB.", show_default="a quarter of memory")
     ] = None,
@@ -65,6 +68,8 @@ def serve(
         raise BackendUnavailable(f'kvfold serve needs {missing[0]}. Run pip install ".[serve]" in a clone.')
     if replicas is not None and ray is None:
         raise InvalidInput("--replicas needs --ray. Without it, one process uses all the cores.")
+    if store_always and no_store:
+        raise InvalidInput("--store-always and --no-store contradict each other. Give one of them.")
     key = _key(api_key, no_api_key)
     limit = None if max_bytes is None else parse_size(max_bytes, "--max-bytes")
     choice = store_unless_declined(store, no_store)
@@ -73,13 +78,25 @@ def serve(
 
         from kvfold.server.app import build_app
         from kvfold.server.listening import Server
+        from kvfold.server.log import to_standard_error
         from kvfold.server.recipe import ServiceRecipe
         from kvfold.server.replicas import Replicas
         from kvfold.server.service import Answerer
 
         address, port = listener.getsockname()[:2]
         recipe = ServiceRecipe(
-            model, model, setting, dtype, device, weights, choice, limit, max_running, max_waiting, thinking
+            model,
+            model,
+            setting,
+            dtype,
+            device,
+            weights,
+            choice,
+            limit,
+            max_running,
+            max_waiting,
+            thinking,
+            store_always,
         )
         answerer: Answerer
         if ray is None:
@@ -95,7 +112,8 @@ def serve(
         # uvicorn raises the signal again once it has drained, and a clean stop is no failure.
         previous = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         try:
-            server.run([listener])
+            with to_standard_error():
+                server.run([listener])
         finally:
             signal.signal(signal.SIGTERM, previous)
             gc.unfreeze()
