@@ -68,13 +68,13 @@ class ScriptedEngine:
     def prompt(self):
         return self.tokenizer.decode(self.requests[-1].prompt)
 
-    def submit(self, request, on_event):
+    def submit(self, request, on_event, group=None):
         if self.refusal:
             raise self.refusal
         self.requests.append(request)
         threading.Thread(target=self._run, args=(request, on_event, self.may_go_on), daemon=True).start()
         cancelled = self.cancelled
-        return SimpleNamespace(cancel=lambda: cancelled.append(request))
+        return SimpleNamespace(cancel=lambda: cancelled.append(request), pause=tuple, resume=tuple)
 
     def _run(self, request, on_event, may_go_on):
         ids, ending = self.tokenizer.encode(self.script), self.ending
@@ -130,6 +130,7 @@ def serving(service, drain=0, **options):
     ready = threading.Event()
     server = Server(build_app(service, **options), service.close, drain, ready.set)
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 15)  # so that an unread stream soon fills it
         listener.bind(("127.0.0.1", 0))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -1,4 +1,4 @@
-"""Many clients at once, with disconnects, bad input and too little memory. `-m slow -s` runs the full size."""
+"""Many clients at once, with disconnects, bad input, greed and too little memory. `-m slow -s` runs the full size."""
 
 import gc
 import json
@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import misbehaving
 import psutil
 import pytest
 from models import build
@@ -95,9 +96,15 @@ def one_request(server, known, seed):
     return kind
 
 
-@pytest.mark.parametrize("size", [120, pytest.param(5000, marks=pytest.mark.slow)])
-def test_soak(size, tmp_path):
-    model, known, kinds, resident = tiny(), cases(max(size // 100, 10)), Counter(), []
+def live_objects():
+    """Unlike resident memory, this shows a leak of one object for each request within a short run."""
+    gc.collect()
+    return Counter(type(x).__name__ for x in gc.get_objects() if str(type(x).__module__).startswith("kvfold."))
+
+
+@pytest.mark.parametrize(("size", "rounds"), [(128, 4), pytest.param(5000, 8, marks=pytest.mark.slow)])
+def test_soak(size, rounds, tmp_path):
+    model, known, kinds, resident, objects = tiny(), cases(max(size // 100, 10)), Counter(), [], []
     engine = Engine(model, TOKENIZER, "exact", tmp_path, MAX_BYTES)
 
     def checked_request(seed):
@@ -105,17 +112,21 @@ def test_soak(size, tmp_path):
         return one_request(server, known, seed)
 
     with serving(Service(engine, model, TOKENIZER, "tiny")) as server, ThreadPoolExecutor(64) as clients:
-        rounds = max(size // 1000, 1)
         for start in range(rounds):
+            greedy = [x for client in misbehaving.CLIENTS[start::rounds] for x in client(server)]
             kinds.update(clients.map(checked_request, range(start, size, rounds)))
-            if rounds > 1:
-                gc.collect()
-                resident.append(psutil.Process().memory_info().rss >> 20)
-        assert soon(lambda: engine.stats().running == engine.stats().waiting == 0)
+            for connection in greedy:
+                connection.close()
+            assert soon(lambda: engine.stats().running == engine.stats().waiting == 0)
+            engine.forget()
+            objects.append(live_objects())
+            resident.append(psutil.Process().memory_info().rss >> 20)
+        assert soon(lambda: max((live_objects() - objects[0]).values(), default=0) <= 16), objects
         engine.forget()
         stats = engine.stats()
-    print(f"\n{dict(kinds)}\n{stats}\nResident MiB after each 1,000: {resident}")
+    print(f"\n{dict(kinds)}\n{stats}\nResident MiB after each round: {resident}")
+    assert max(resident) - resident[0] <= 200
     assert stats.used_bytes == 0
     assert stats.cancelled > 0
     assert stats.reused_tokens > 0
-    assert not resident or resident[-1] - resident[1] <= 16
+    assert rounds < 8 or resident[-1] - resident[3] <= 16

@@ -38,7 +38,7 @@ class Record:
     arrived: float = field(default_factory=time.monotonic)
 
     def refuse(self, problem: Problem) -> None:
-        self.status, self.code, self.cause = problem.status, problem.code, problem.cause
+        self.status, self.code, self.cause = problem.status, problem.code, getattr(problem, "cause", problem.code)
 
     def line(self, method: str, path: str) -> str:
         parts = [method[:10], quote(path[:100]), str(self.status or 499)]  # nginx's number for a client that left

@@ -90,7 +90,8 @@ class Service:
                 yield Head(200)
                 yield whole
                 return
-            await work.wait(HEARTBEAT_SECONDS)  # so that a request that fails at once gets its own status
+            if exchange.requests:
+                await work.wait(HEARTBEAT_SECONDS)  # so that a request that fails at once gets its own status
             if (first := next(work.events(), None)) is not None:
                 exchange.take(*first)
             is_streaming, said, spoke_at = True, exchange.opening(), time.monotonic()
@@ -130,7 +131,9 @@ class Service:
         if not _has_grammar(exchange):
             work.submit(exchange.requests, exchange.body.stream)
         for request in exchange.requests[:1]:
-            record.parted = self._recent.parting(request.prompt, request.cache_salt, exchange.message_starts)
+            record.parted = self._recent.parting(
+                request.prompt, request.cache_salt, getattr(exchange, "message_starts", [])
+            )
         return exchange
 
 
