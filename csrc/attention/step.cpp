@@ -44,14 +44,19 @@ Step::Slots::Slots(const nb::tuple& slots)
 Step::Step(const std::vector<int64_t>& token_counts, const nb::list& rows) : counts(token_counts), clipped(counts.size()) {
   rows_.reserve(rows.size());
   for (nb::handle given : rows) {
-    const nb::tuple parts = tuple_of(given, 4);
-    Row& row = rows_.emplace_back(Row{nb::cast<size_t>(parts[0]), nb::cast<std::vector<int>>(parts[1]), {}, {}});
+    const nb::tuple parts = tuple_of(given, 5);
+    Row& row = rows_.emplace_back(Row{nb::cast<size_t>(parts[0]), nb::cast<std::vector<int>>(parts[1]), {}, {}, {}});
     require(row.row < counts.size(), "a row is out of range");
     for (nb::handle span : nb::cast<nb::list>(parts[2])) row.spans.emplace_back(tuple_of(span, 5));
     for (nb::handle each : nb::cast<nb::list>(parts[3])) {
       const Slots& slots = row.slots.emplace_back(tuple_of(each, 8));
       require(0 <= slots.start && slots.start <= slots.stop && slots.stop <= counts[row.row], "a token count is out of range");
     }
+    for (nb::handle spans : nb::cast<nb::tuple>(parts[4])) {
+      std::vector<Span>& own = row.later.emplace_back();
+      for (nb::handle span : nb::cast<nb::list>(spans)) own.emplace_back(tuple_of(span, 5));
+    }
+    require(row.later.empty() || int64_t(row.later.size()) == counts[row.row] - 1, "each later token needs its spans");
   }
 }
 
@@ -76,7 +81,17 @@ void Step::run(Call& call, int layer, const Tokens& keys, const Tokens& values, 
     const auto [entry, first] = fresh[row.row];
     for (int64_t head = 0; head < keys.heads; ++head) {
       const size_t stream = place * keys.heads + head;
-      if (asking && asked[row.row]) {
+      if (asking && !row.later.empty()) {
+        const auto [at, token] = queries[row.row];
+        const int64_t unasked = counts[row.row] - asked[row.row];
+        require(unasked >= 0, "a token count is out of range");
+        for (int64_t i = unasked; i < counts[row.row]; ++i) {
+          for (const Span& span : i ? row.later[i - 1] : row.spans) call.add_span(span, stream);
+          call.add_fresh(keys, values, entry, head, first + i, 1);
+          call.end_stream(asking->queries.at(at, head * call.group(), token + i - unasked),
+                          asking->output.at(at, head * call.group(), token + i - unasked), 1, head);
+        }
+      } else if (asking && asked[row.row]) {
         for (const Span& span : row.spans) call.add_span(span, stream);
         call.add_fresh(keys, values, entry, head, first, counts[row.row]);
         const auto [at, token] = queries[row.row];

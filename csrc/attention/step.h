@@ -33,6 +33,7 @@ class Step {
     std::vector<int> layers;
     std::vector<Span> spans;
     std::vector<Slots> slots;
+    std::vector<std::vector<Span>> later;
   };
   std::vector<Row> rows_;
 };

@@ -89,6 +89,9 @@ class RowPlan(NamedTuple):
     layers: tuple[int, ...]
     spans: list[Span]
     slots: list[Slots]
+    # If given, each token sees only itself exactly. These are the spans of the second token and of those after it,
+    # which hold the earlier ones as they were just stored. Only the cpu backend takes them.
+    later: tuple[list[Span], ...] = ()
 
 
 class Plan(NamedTuple):

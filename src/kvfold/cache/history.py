@@ -164,6 +164,28 @@ class History(NamedTuple):
             spans.append(self.body.span(None, self.records.channels))
         return spans
 
+    def spans_before(self, count: int) -> list[Span]:
+        """As `spans` would be without the last `count` tokens and any spare recent ones. Nothing has been evicted."""
+        lead, body, recent, size = self.lead, self.body, self.recent, self.spec.precise.allocator.page_tokens
+        in_body, in_recent = body.longest - count, max(recent.longest - count, 0)
+        spare = max(in_recent - self.spec.recent_tokens, 0) // size * size
+        parts = (
+            (lead, 0, lead.longest + min(in_body, 0)),
+            (body, 0, in_body - in_recent + spare),
+            (recent, spare, in_recent),
+        )
+        streams = len(body.lengths)
+        return [
+            Span(
+                segment.pool.memory,
+                segment.table.ids,
+                np.full(streams, start) if start else None,
+                np.full(streams, stop),
+            )
+            for segment, start, stop in parts
+            if start < stop
+        ]
+
     def reserve(self, count: int, spare_recent: int = 0, spare_window: int = 0) -> tuple["History", list[Slots]]:
         """The history as it will be once `count` tokens are written to the slots.
 

@@ -10,10 +10,11 @@ DOCUMENT_TOKENS = 256
 
 
 class Drafting(NamedTuple):
-    """What assisted decoding has announced."""
+    """What a caller that guesses tokens ahead has announced."""
 
     may_crop: bool = False
     most: int | None = None  # a crop of up to this many tokens will follow, and accept the rest
+    one_by_one: bool = False  # each token sees the others as stored, so its logits are those of a step of its own
 
 
 class Chunk(NamedTuple):

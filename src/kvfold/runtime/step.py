@@ -172,7 +172,9 @@ class Step:
                 grown, slots = history.reserve(count, spare_recent, SPARE_WINDOW_TOKENS * feed.drafting.may_crop)
                 if grown.records is not history.records:
                     self._uncentred.append((row, grown, slots[-1]))
-            plans.setdefault(spec.body.backend, []).append(RowPlan(row, history.layers, history.spans(), slots))
+            later = tuple(map(grown.spans_before, range(count - 1, 0, -1))) if feed.drafting.one_by_one else ()
+            plan = RowPlan(row, history.layers, history.spans(), slots, later)
+            plans.setdefault(spec.body.backend, []).append(plan)
             after.append(grown)
         self._before.append(before)
         self._after.append(tuple(after))
