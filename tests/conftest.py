@@ -13,6 +13,8 @@ from kvfold import _native
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when something first imports it
 
+os.environ["KVFOLD_MODEL"] = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the commands' own default is a large download
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )

@@ -14,6 +14,7 @@ from kvfold.server.service import Service
 
 SERVER = "http://127.0.0.1:8000"
 ROOT = Path(__file__).parent.parent
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -42,7 +43,8 @@ def test_examples_run(page, chat_model, vision_model, tmp_path, monkeypatch):
             with serving(Service(engine, names["model"], tokenizer, "tiny")) as server:
                 exec(example.replace(SERVER, server.url), names)
         elif '"cuda"' not in example or torch.cuda.is_available():
-            exec(example.replace(DEFAULT_MODEL, chat_model).replace(VISION_MODEL, vision_model), names)
+            example = example.replace(DEFAULT_MODEL, chat_model).replace(SMALL_MODEL, chat_model)
+            exec(example.replace(VISION_MODEL, vision_model), names)
     assert set(names) - given - {"__builtins__"}
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvfold.hf.caching.prefill import prefill
     from kvfold.hf.caching.prefix_store import PrefixStore
     from kvfold.hf.caching.stats import CacheStats
+    from kvfold.hf.loading import load
     from kvfold.hf.weights.quantize import quantize_weights
     from kvfold.policies import (
         H2O,
@@ -61,6 +62,7 @@ _HOMES = {
     "calibrate": "calibration.fp8",
     "detach": "hf.attaching.attach",
     "gated_delta_rule": "cache.delta_rule",
+    "load": "hf.loading",
     "prefill": "hf.caching.prefill",
     "quantize_weights": "hf.weights.quantize",
     "read_fp8_scales": "storage.checkpoints.scales",
@@ -98,6 +100,7 @@ __all__ = [
     "calibrate",
     "detach",
     "gated_delta_rule",
+    "load",
     "prefill",
     "quantize_weights",
     "read_fp8_scales",

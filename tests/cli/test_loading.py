@@ -11,7 +11,6 @@ import transformers as hf
 from models import assert_close, logits, prompt, save_chat_model, save_wrapper
 
 import kvfold
-from kvfold.hf import loading
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.text.tokens import encode_chat
 
@@ -30,20 +29,12 @@ def everything(model):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*in no linear layer")
-def test_weights_are_converted_only_as_they_are_quantised(tmp_path, monkeypatch, family, stored, dtype):
+def test_weights_are_quantised_as_if_converted_first(tmp_path, family, stored, dtype):
     config = Path(folder := save_chat_model(tmp_path, family), "config.json").read_text()
     hf.AutoModelForCausalLM.from_pretrained(folder, dtype=stored).save_pretrained(tmp_path / "stored")
     (tmp_path / "stored/config.json").write_text(config)
-    found, replace = [], loading.replace_weights
-
-    def spy(model, *args, **options):
-        found.append(model.get_input_embeddings().weight.dtype)
-        return replace(model, *args, **options)
-
-    monkeypatch.setattr(loading, "replace_weights", spy)
     loaded = everything(load_model(str(tmp_path / "stored"), dtype, "cpu", "int4"))
     plain = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "stored", dtype=dtype)
-    assert found == [stored]
     torch.testing.assert_close(loaded, everything(kvfold.quantize_weights(plain, "int4")), rtol=0, atol=0)
 
 

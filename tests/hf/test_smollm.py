@@ -8,14 +8,14 @@ from models import logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvfold
-from kvfold.cli.options import DEFAULT_MODEL
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.smollm
 
 
 def test_compressed_caches_stay_close_to_the_stock_model():
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(DEFAULT_MODEL)(topics["formatstrings"], return_tensors="pt").input_ids[:, :832]
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(SMOLLM)(topics["formatstrings"], return_tensors="pt").input_ids[:, :832]
     expected = logits(model, ids, logits_to_keep=64).log_softmax(-1)
     kvfold.attach(model)
     for format, most_kl, least_saving in [("exact", 1e-7, 0.99), ("int8", 2e-4, 3.5), ("int4", 8e-3, 5.5)]:

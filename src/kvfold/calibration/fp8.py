@@ -16,6 +16,7 @@ from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.hf.model import architecture, context_length, is_latent, rope_switch, text_config
 from kvfold.hf.weights.adapters import find_adapter
 from kvfold.hf.weights.checkpoint import model_folder
+from kvfold.models.files.sources import find_source
 from kvfold.progress import progress_bar
 from kvfold.storage.checkpoints.export import copy_with_scales
 from kvfold.storage.checkpoints.folders import check_destination, new_folder
@@ -79,6 +80,8 @@ def calibrate(
         raise InvalidInput(
             f"{name} is an adapter, which has no checkpoint to copy. Merge it, and save the whole model."
         )
+    if find_source(name).gguf:
+        raise InvalidInput(f"{name} is a GGUF file, which has no place for FP8 scales. Use the model's safetensors.")
     check_destination(target, model_folder(name), overwrite, map(Path, files))
     corpus = choose_corpus(files, field, encoding, dataset, dataset_config, split, calib_size)
 
@@ -101,6 +104,8 @@ def calibrate(
     scales = layout.scales(largest_magnitudes(model, samples, batch_size, progress), config)
     del model  # room for a shard
 
+    if find_source(name).gguf:
+        raise InvalidInput(f"{name} is a GGUF file, which has no place for FP8 scales. Use the model's safetensors.")
     check_destination(target, source, overwrite, map(Path, files))
     with new_folder(target, overwrite) as draft:
         copy_with_scales(source, draft, layout.tensors(scales, shards), layout.config(config))

@@ -7,16 +7,28 @@ import typer
 if TYPE_CHECKING:
     from kvfold.setting import Setting
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+MODEL_VARIABLE = "KVFOLD_MODEL"
+MODEL_HELP = "A folder, a GGUF file, or a name on the Hugging Face Hub, also as owner/repo:Q4_K_M."
 
-Model = Annotated[
-    str, typer.Option("--model", help="A model or an adapter: its name on the Hugging Face Hub, or its folder.")
-]
+
+def _weights_or_default(context: typer.Context, weights: str | None) -> str | None:
+    """The loader takes "auto" for 8 bits on a CPU. `--model` comes first in every command, so it is known by now."""
+    is_default = getattr(context.get_parameter_source("model"), "name", None) == "DEFAULT"
+    return "auto" if weights is None and is_default else weights
+
+
+Model = Annotated[str, typer.Option("--model", envvar=MODEL_VARIABLE, help=MODEL_HELP)]
 Dtype = Annotated[str, typer.Option("--dtype", help="auto (the checkpoint's), float32, bfloat16 or float16.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, or any other PyTorch device.")]
 Weights = Annotated[
     str | None,
-    typer.Option("--weights", help="int8 or int4: quantise the weights as they load.", show_default="as they are"),
+    typer.Option(
+        "--weights",
+        help="int8 or int4: quantise the weights as they load.",
+        show_default="as they are; int8 for the default model on a CPU",
+        callback=_weights_or_default,
+    ),
 ]
 SettingText = Annotated[
     str | None,

@@ -1,61 +1,103 @@
-"""Loads a model and its tokenizer by name or from a folder."""
+"""Loads a model and its tokenizer by name. Nothing that a model's files say can make it fetch or run code."""
 
+import os
 from collections import Counter
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from transformers.utils import logging
-from transformers.utils.hub import cached_file
 
 from kvfold.checks import resolve_device
-from kvfold.errors import InvalidInput, first_line
-from kvfold.hf import internals
+from kvfold.errors import InvalidInput, KVFoldError, UnsupportedModel, first_line
 from kvfold.hf.attaching.attach import attach
+from kvfold.hf.files.building import Blueprint
+from kvfold.hf.files.configs import read_config, read_generation_config
+from kvfold.hf.files.gguf_file import GgufFile
 from kvfold.hf.model import context_length
 from kvfold.hf.weights.adapters import find_adapter
-from kvfold.hf.weights.checkpoint import model_folder
-from kvfold.hf.weights.quantize import check_weights, replace_weights
-from kvfold.storage.checkpoints.reading import open_shard, read_json, shards
+from kvfold.hf.weights.quantize import check_weights, quantize_weights
+from kvfold.models.files.room import check_room
+from kvfold.models.files.shards import read_shards
+from kvfold.models.files.sources import Source, find_source
+from kvfold.models.files.stored import Stored
+from kvfold.storage.checkpoints.reading import CONFIG, read_json
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
-_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_CPU = torch.device("cpu")
+_TEKKEN, _PROCESSOR_TEMPLATE = "tekken.json", "chat_template.json"
+
+
+def load(
+    name: str | os.PathLike[str],
+    weights: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+) -> tuple[Any, Any]:
+    """An attached model and its tokenizer.
+
+    `name` is a folder, a GGUF file, or a repository on the Hugging Face Hub, perhaps with a type as in
+    "owner/repo:Q4_K_M". `weights` is "int8" or "int4", to round the weights that are wider as they load.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise InvalidInput(f"A model's name is text or a path, and not a {type(name).__name__}.")
+    name, dtype = os.fspath(name), str(dtype or "auto").removeprefix("torch.")
+    tokenizer = load_tokenizer(name)
+    return load_model(name, dtype, "auto" if device is None else device, weights), tokenizer
 
 
 def quieten_transformers() -> None:
     logging.set_verbosity_error()
 
 
+def weight_files(name: str) -> list[Path]:
+    """Those of an adapter too. They are downloaded if need be."""
+    if adapter := find_adapter(name):
+        return [adapter.weights, *find_source(adapter.base).weight_files()]
+    return find_source(name).weight_files()
+
+
 def load_tokenizer(name: str) -> Any:
     if adapter := find_adapter(name):
         name = str(adapter.folder) if adapter.has_tokenizer else adapter.base
-    tokenizer = _from_pretrained(AutoTokenizer, name)
+    if (source := find_source(name)).gguf:
+        return _open_gguf(name, source).tokenizer()
+    with _loading(name, source):
+        if _TEKKEN in source.sizes and "tokenizer.json" not in source.sizes:
+            tokenizer = convert_tekken_tokenizer(str(source.file(_TEKKEN)), _template(source))
+        else:  # mistral-common's tokenizer has no chat template, and does not read markers in text
+            tokenizer = AutoTokenizer.from_pretrained(source.place, trust_remote_code=False, mistral_format=False)
+        tokenizer.chat_template = tokenizer.chat_template or _template(source)
     if not tokenizer("a b", add_special_tokens=False).input_ids:
         raise InvalidInput(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
-    if not tokenizer.chat_template:  # older multimodal checkpoints keep it where only their processor looks
-        tokenizer.chat_template = _processor_template(name)
     return tokenizer
 
 
 def load_processor(name: str) -> Any:
     """What turns images into the model's inputs. A model that reads none has just its tokenizer."""
-    adapter = find_adapter(name)
     if not find_spec("PIL"):
         raise InvalidInput('Reading images needs the images extra: pip install ".[images]" in a clone.')
+    if (source := find_source(_base(name))).gguf:
+        raise UnsupportedModel(f"{name} is a GGUF file, which reads no images here. Use the model's safetensors.")
     kind = None if find_spec("torchvision") else _without_video(type(load_config(name)))
-    return _from_pretrained(kind or transformers.AutoProcessor, adapter.base if adapter else name)
+    with _loading(name, source):
+        return (kind or transformers.AutoProcessor).from_pretrained(
+            source.place, trust_remote_code=False, mistral_format=False
+        )
 
 
 def load_config(name: str) -> Any:
-    adapter = find_adapter(name)
-    return _from_pretrained(AutoConfig, adapter.base if adapter else name)
+    if (source := find_source(name := _base(name))).gguf:
+        return _open_gguf(name, source).config()
+    with _loading(name, source):
+        return read_config(source.place)[0]
 
 
 def load_context_length(name: str) -> int | None:
@@ -64,46 +106,71 @@ def load_context_length(name: str) -> int | None:
 
 
 def load_model(
-    name: str, dtype: str = "auto", device: str = "auto", weights: str | None = None, images: bool = False
+    name: str, dtype: str = "auto", device: Any = "auto", weights: str | None = None, images: bool = False
 ) -> Any:
-    """The model, attached. It runs no remote code and reads no pickled weights.
+    """The model, attached. With `weights="auto"`, they have 8 bits on a CPU, and elsewhere stay as they are.
 
     Some multimodal models can be loaded without their vision tower, and are unless `images` is set.
     """
     if dtype not in DTYPES:
         raise InvalidInput(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    target = resolve_device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    if weights == "auto":
+        weights = "int8" if target.type == "cpu" else None
     if weights is not None:
         check_weights(weights)
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    target = resolve_device(device)
+    chosen = None if dtype == "auto" else getattr(torch, dtype)
     if adapter := find_adapter(name):
-        model = _load_plain(adapter.base, dtype, images or adapter.is_for_a_wrapper())
+        # The adapter is merged into plain weights, which must fit in the host's memory first.
+        model = _build(adapter.base, chosen, _CPU if weights else target, None, images or adapter.is_for_a_wrapper())
         model = adapter.apply(model, merge=weights is not None)
-        if weights is not None:
-            replace_weights(model, weights, is_disposable=True)
-    elif weights is not None:
-        model = _load_quantized(partial(_load_plain, name, dtype, images), name, weights)
+        model = quantize_weights(model, weights) if weights else model
     else:
-        model = _load_plain(name, dtype, images)
+        model = _build(name, chosen, target, weights, images)
     return attach(model.to(target))
 
 
-def _load_plain(name: str, dtype: str, images: bool) -> Any:
-    kind = _model_kind(_from_pretrained(AutoConfig, name), images)
-    options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
-    was_showing = logging.is_progress_bar_enabled()
-    previous = logging.set_tqdm_hook(_downloads_only) if was_showing else None
-    try:
-        model, report = _from_pretrained(kind, name, **options)
-    finally:
-        if was_showing:
-            logging.set_tqdm_hook(previous)
-    if missing := sorted(report["missing_keys"]):
-        raise InvalidInput(
-            f"{name} lacks {len(missing)} weights, such as {missing[0]}. Use a whole causal language model."
-        )
-    return model
+def _build(name: str, dtype: torch.dtype | None, device: torch.device, weights: str | None, images: bool) -> Any:
+    source = find_source(name)
+    with _loading(name, source), _CPU:
+        if source.gguf:
+            file = _open_gguf(name, source)
+            model = Blueprint(transformers.AutoModelForCausalLM, file.config(), dtype or file.dtype(device))
+            tensors, generation = file.weights(model.empty.config, model.shapes), file.generation_config()
+        else:
+            config, quantization = read_config(source.place)
+            kind, dtype = _model_kind(config, images), dtype or config.dtype
+
+            def check_before_download(size: int) -> None:
+                """How wide quantised weights are is not known yet, so only the narrowest has to fit."""
+                needs = Blueprint(kind, config, dtype or torch.bfloat16).needs({})
+                check_room(name, needs | ({weights: min(size, needs["int4"])} if quantization else {}), weights, device)
+
+            tensors = read_shards(source.weight_files(check_before_download), quantization)
+            model, generation = (
+                Blueprint(kind, config, dtype or _usual_dtype(tensors)),
+                read_generation_config(source.place),
+            )
+        check_room(name, model.needs(tensors), weights, device)
+        return model.build(name if source.is_remote or source.gguf else source.place, tensors, weights, generation)
+
+
+def _base(name: str) -> str:
+    adapter = find_adapter(name)
+    return adapter.base if adapter else name
+
+
+def _open_gguf(name: str, source: Source) -> GgufFile:
+    """Before a download, only the size is known. `int4` would leave no less than a quarter of it."""
+    return GgufFile(source.weight_files(lambda size: check_room(name, {None: size / 4}, None, _CPU)))
+
+
+def _usual_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
+    counts = Counter[torch.dtype]()
+    for tensor in tensors.values():
+        if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16):
+            counts[tensor.dtype] += tensor.count
+    return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 def _model_kind(config: Any, images: bool) -> Any:
@@ -111,41 +178,6 @@ def _model_kind(config: Any, images: bool) -> Any:
     if (images or not has_text_class) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
-
-
-def _load_quantized(load: Callable[[], Any], name: str, format: str) -> Any:
-    """The model's weights are never all in memory.
-
-    transformers maps a weight from its file, unread, if the empty model expects it in the dtype that it is stored in.
-    So the large weights are declared in that dtype, and each is converted a piece at a time as it is quantised.
-    """
-    wanted: dict[nn.Module, torch.dtype] = {}
-    stored = cache(partial(_stored_dtype, name))  # known only once the files are downloaded
-
-    def declare(module: nn.Module, attribute: str, empty: nn.Parameter | None) -> nn.Parameter | None:
-        is_large = isinstance(module, nn.Linear | nn.Embedding | transformers.Conv1D) and attribute == "weight"
-        if not is_large or empty is None or not empty.is_meta or stored() in (None, empty.dtype):
-            return None
-        wanted[module] = empty.dtype
-        return nn.Parameter(empty.to(stored()))
-
-    with nn.modules.module.register_module_parameter_registration_hook(declare):  # type: ignore[arg-type]
-        model = load()
-    for module in internals.kept_in_float32(model):
-        wanted.pop(module, None)
-    replace_weights(model, format, is_disposable=True, dtypes=wanted)
-    for module in wanted.keys() & model.modules():  # those that are not quantised, such as a vision tower's
-        module.weight.data = module.weight.data.to(wanted[module])
-    return model
-
-
-def _stored_dtype(name: str) -> torch.dtype | None:
-    """That of most of the matrices. A config may name another."""
-    counts, folder = Counter[str](), model_folder(name)
-    for path in shards(folder) if folder else ():
-        with open_shard(path) as shard:
-            counts.update(x.get_dtype() for x in map(shard.get_slice, shard.keys()) if len(x.get_shape()) == 2)
-    return _STORED_DTYPES.get(max(counts, key=counts.__getitem__, default=""))
 
 
 def _without_video(config_type: type) -> Any:
@@ -157,29 +189,26 @@ def _without_video(config_type: type) -> Any:
     return type(kind.__name__, (kind,), {"get_attributes": staticmethod(lambda: parts[:-1]), "video_processor": None})
 
 
-def _processor_template(name: str) -> Any:
-    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    path = cached_file(str(Path(name).expanduser()), "chat_template.json", **options)
-    return path and read_json(Path(path)).get("chat_template")
+def _template(source: Source) -> Any:
+    """Older multimodal checkpoints keep it where only their processor looks."""
+    if "chat_template.jinja" in source.sizes:
+        return source.file("chat_template.jinja").read_text("utf-8")
+    files = [name for name in ("tokenizer_config.json", _PROCESSOR_TEMPLATE) if name in source.sizes]
+    return next(filter(None, (read_json(source.file(name)).get("chat_template") for name in files)), None)
 
 
-def _downloads_only(factory: Any, args: Any, kwargs: Any) -> Any:
-    """Hides the bar for reading weights. Downloads have bars of their own."""
-    return factory(*args, **kwargs | {"disable": True})
-
-
-def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    path = Path(name).expanduser()
-    if not path.is_dir() and (path.exists() or path.is_absolute() or name.startswith(".")):
-        raise InvalidInput(
-            f"The model {name} is not a folder. Give a model's folder, or its name on the Hugging Face Hub."
-        )
-    if path.is_dir() and not any((path / file).is_file() for file in ("config.json", "adapter_config.json")):
-        raise InvalidInput(f"The folder {name} has no config.json. Give a folder that save_pretrained wrote.")
+@contextmanager
+def _loading(name: str, source: Source) -> Iterator[None]:
+    if not (source.gguf or {CONFIG, "adapter_config.json"} & source.sizes.keys()):
+        raise InvalidInput(f"{name} has no {CONFIG} and no GGUF file. Give a folder that save_pretrained wrote.")
     try:
-        return kind.from_pretrained(str(path) if path.is_dir() else name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, the tokenizer and the weight readers each raise their own
+        yield
+    except KVFoldError as error:
+        if name in str(error) or source.place in str(error):
+            raise
+        raise type(error)(f"Cannot load the model {name}: {first_line(error)}.") from error
+    except Exception as error:  # the Hub, the tokenizer and the config each raise their own
         raise InvalidInput(
-            f"Cannot load the model {name}: {first_line(error)}. Check its name and your connection. It needs "
-            "safetensors weights and must not need remote code."
+            f"Cannot load the model {name}: {first_line(error)}. Check its files and your connection. It needs "
+            "safetensors or GGUF weights and must not need remote code."
         ) from error

@@ -23,7 +23,8 @@ def calibrate(
     context: typer.Context,
     files: corpus_options.Files = None,
     model: Annotated[
-        str, typer.Option("--model", "--model_dir", "--model-dir", help="A name on the Hugging Face Hub, or a folder.")
+        str,
+        typer.Option("--model", "--model_dir", "--model-dir", envvar=options.MODEL_VARIABLE, help=options.MODEL_HELP),
     ] = options.DEFAULT_MODEL,
     output_dir: Annotated[
         str, typer.Option("--output-dir", "--output_dir", "-o", help="The model folder to write.")

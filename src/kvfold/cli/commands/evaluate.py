@@ -90,10 +90,11 @@ def evaluate(
     from kvfold.hf.model import text_config
     from kvfold.hf.weights.quantize import check_weights
 
+    own_weights, weights = (weights, None) if weights == "auto" else (None, weights)  # the default model, as it runs
     if weights is not None:
         check_weights(weights)
     quieten_transformers()
-    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device)
+    tokenizer, loaded = load_tokenizer(model), load_model(model, dtype, device, own_weights)
     longest = context_of(text_config(loaded))
     passages = make_trials(tokenizer, corpus.documents, trials, prompt_tokens, scored_tokens, longest)
     lengths = f"{len(passages[0].prompt):,} tokens, and {scored_tokens} more after each"

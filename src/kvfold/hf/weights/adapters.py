@@ -1,16 +1,13 @@
 """Loads an adapter that PEFT saved, such as a LoRA, on top of the model that it was trained on."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
-from transformers.utils.peft_utils import find_adapter_config_file
 
 from kvfold.errors import InvalidInput, UnsupportedModel, first_line
-from kvfold.hf.weights.checkpoint import model_folder
+from kvfold.models.files.sources import find_source
 from kvfold.storage.checkpoints.reading import INDEX, WEIGHTS, open_shard, read_json
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -19,6 +16,10 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 class Adapter(NamedTuple):
     folder: Path
     base: str  # the model's name or folder
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / _WEIGHTS
 
     @property
     def has_tokenizer(self) -> bool:
@@ -63,33 +64,29 @@ class Adapter(NamedTuple):
         return wrapped.merge_and_unload().eval()
 
     def _has_tensor(self, part_of_name: str) -> bool:
-        with open_shard(self.folder / _WEIGHTS) as shard:
+        with open_shard(self.weights) as shard:
             names = list(shard.keys())
         return any(part_of_name in name for name in names)
 
 
 def find_adapter(name: str) -> Adapter | None:
-    """None if the name or folder is that of a whole model."""
-    folder = model_folder(name) or _download(name)
-    if folder is None or not (folder / _CONFIG).is_file() or (folder / WEIGHTS).exists() or (folder / INDEX).exists():
+    """None if the name is that of a whole model. One that has an adapter beside its own weights is that one's base."""
+    source = find_source(name)
+    if source.gguf or _CONFIG not in source.sizes:
         return None
-    if not (folder / _WEIGHTS).is_file():
+    if _WEIGHTS not in source.sizes:
         raise InvalidInput(f"The adapter {name} has no {_WEIGHTS}. Save it as safetensors: pickles are never read.")
-    base = read_json(folder / _CONFIG).get("base_model_name_or_path")
+    config = read_json(source.file(_CONFIG))
+    base = name if {WEIGHTS, INDEX} & source.sizes.keys() else config.get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise InvalidInput(f"The adapter {name} names no model. Set base_model_name_or_path in its {_CONFIG}.")
+    if config.get("megatron_config") or config.get("peft_type") == "XLORA":
+        raise UnsupportedModel(f"The adapter {name} names a module to import or other adapters. Load it with PEFT.")
     if not find_spec("peft"):
         raise InvalidInput(
             f'{name} is an adapter, which needs the adapters extra: pip install ".[adapters]" in a clone.'
         )
-    return Adapter(folder, base)
-
-
-def _download(name: str) -> Path | None:
-    try:
-        if os.path.exists(name) or not find_adapter_config_file(name):
-            return None
-        wanted = [_WEIGHTS, "*.json", "*.jinja", "*.txt", "*.model"]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
-    except (OSError, ValueError):  # loading it as a model says what is wrong with the name
-        return None
+    for file in source.sizes:
+        if "/" not in file and file.endswith((".json", ".jinja", ".txt", ".model")):
+            source.file(file)
+    return Adapter(source.file(_WEIGHTS).parent, base)

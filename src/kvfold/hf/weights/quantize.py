@@ -1,7 +1,7 @@
-"""`quantize_weights`."""
+"""`quantize_weights`, and its steps, which the loader takes one module at a time."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from kvfold.backends.matrices import Matrix, discard, from_floats
+from kvfold.backends.matrices import Matrix, from_floats
 from kvfold.checks import has_data
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats.weights import WEIGHT_BITS
@@ -23,12 +23,29 @@ Model = TypeVar("Model", bound=nn.Module)
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
+@torch.no_grad()
 def quantize_weights(model: Model, format: str = "int8") -> Model:
     """Rounds the decoder's linear layers and experts to blocks of 32 with a scale, in place, and returns the model.
 
     The output head and the token embeddings get 8 bits in either format. The original weights are freed.
     """
-    return replace_weights(model, format, is_disposable=False)
+    chosen = chosen_modules(outer := outer_model(model), format)
+    _refuse_other_changes(outer)
+    weights = {module: [getattr(module, name) for name in matrix_names(module)] for module in chosen}
+    if not chosen or not all(type(x.data) is Tensor and has_data(x) for each in weights.values() for x in each):
+        raise UnsupportedModel("The weights are quantised or offloaded already. Load the plain model, in memory.")
+    if any(own_forward(x) or x._forward_hooks or x._forward_pre_hooks for x in chosen):
+        raise UnsupportedModel("A linear layer has a hook, which would be lost. Quantise first, and add it afterwards.")
+
+    made: dict[int, list[Matrix]] = {}  # a head may be tied to the embeddings
+    for module, each in weights.items():
+        if id(each[0]) not in made:
+            made[id(each[0])] = rounded_matrices(module, each, chosen[module])
+    swap_modules(outer, {module: quantized_module(module, made[id(each[0])]) for module, each in weights.items()})
+    floats = sum(x.nbytes for name, x in outer.get_decoder().named_parameters() if x.ndim > 1 and "bias" not in name)
+    if floats > sum(x.nbytes for x in outer.buffers()) / 4:
+        warnings.warn(f"{floats:,} bytes of weights are in no linear layer and stay as they were.", stacklevel=3)
+    return model
 
 
 def check_weights(format: Any) -> int:
@@ -37,52 +54,49 @@ def check_weights(format: Any) -> int:
     return WEIGHT_BITS[format]
 
 
-@torch.no_grad()
-def replace_weights(
-    model: Model, format: str, is_disposable: bool, dtypes: Mapping[nn.Module, torch.dtype] = {}
-) -> Model:
-    """A disposable model is lost if this fails. In return, its weights leave memory as they are read.
-
-    The weight of a module in `dtypes` is treated as if it had been converted to that dtype.
-    """
-    bits, outer = check_weights(format), outer_model(model)
-    _refuse_other_changes(outer)
-    embedding, head = outer.get_input_embeddings(), outer.get_output_embeddings()
-    chosen: dict[Any, int] = dict.fromkeys(_decoder_layers(outer), bits)
-    if type(head) is nn.Linear:
+def chosen_modules(model: PreTrainedModel, format: str) -> dict[nn.Module, int]:
+    """Those to quantise, with their bits."""
+    experts = filter(_has_plain_experts, model.get_decoder().modules())
+    chosen = dict.fromkeys([*_decoder_layers(model), *experts], check_weights(format))
+    if type(head := model.get_output_embeddings()) is nn.Linear:
         chosen[head] = 8
-    is_scaled = type(embedding).__name__.endswith("ScaledWordEmbedding") and hasattr(embedding, "embed_scale")
-    if (type(embedding) is nn.Embedding or is_scaled) and embedding.max_norm is None:
+    if is_plain_embedding(embedding := model.get_input_embeddings()):
         chosen[embedding] = 8
-    experts: list[Any] = [module for module in outer.get_decoder().modules() if _has_plain_experts(module)]
-    weights = [x.weight for x in chosen] + [x for module in experts for x in module.parameters()]
-    if not all(type(x.data) is Tensor and has_data(x) for x in weights) or not weights:
-        raise UnsupportedModel("The weights are quantised or offloaded already. Load the plain model, in memory.")
-    if any(own_forward(x) or x._forward_hooks or x._forward_pre_hooks for x in (*chosen, *experts)):
-        raise UnsupportedModel("A linear layer has a hook, which would be lost. Quantise first, and add it afterwards.")
+    return chosen
 
-    replacements: dict[nn.Module, nn.Module] = {}
-    matrices: dict[int, Matrix] = {}  # a head may be tied to the embeddings
-    for module, n in chosen.items():
-        weight, dtype = module.weight, dtypes.get(module, module.weight.dtype)
-        if id(weight) not in matrices:
-            matrices[id(weight)] = from_floats(weight.T if type(module) is Conv1D else weight, n, dtype, is_disposable)
-        if module is embedding:
-            scale = torch.as_tensor(module.embed_scale) if is_scaled else None
-            replacements[module] = QuantizedEmbedding(matrices[id(weight)], dtype, scale)
-        else:
-            replacements[module] = QuantizedLinear(matrices[id(weight)]._replace(bias=module.bias), dtype)
-    for module in experts:
-        dtype = dtypes.get(module, module.down_proj.dtype)
-        replacements[module] = _rounded_experts(module, bits, dtype, is_disposable)
-    _swap(outer, {old: new.train(old.training) for old, new in replacements.items()})
-    floats = sum(x.nbytes for name, x in outer.get_decoder().named_parameters() if x.ndim > 1 and "bias" not in name)
-    if floats > sum(x.nbytes for x in outer.buffers()) / 4:
-        warnings.warn(
-            f"{floats:,} bytes of weights are in no linear layer and stay as they were.",
-            stacklevel=4,
-        )
-    return model
+
+def is_plain_embedding(module: Any) -> bool:
+    is_scaled = type(module).__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
+    return (type(module) is nn.Embedding or is_scaled) and module.max_norm is None
+
+
+def matrix_names(module: nn.Module) -> tuple[str, ...]:
+    return ("weight",) if hasattr(module, "weight") else ("gate_up_proj", "down_proj")
+
+
+def rounded_matrices(module: Any, weights: Sequence[Tensor], bits: int) -> list[Matrix]:
+    """Of `weights`, which are laid out as the module's own, and are taken as having their dtype."""
+    dtype = getattr(module, matrix_names(module)[0]).dtype
+    if len(weights) == 1:
+        return [from_floats(weights[0].T if type(module) is Conv1D else weights[0], bits, dtype)]
+    inward, down = (x.mT if module.is_transposed else x for x in weights)
+    return [from_floats(x, bits, dtype) for x in (*_halves(module, inward), down)]
+
+
+def quantized_module(module: Any, matrices: Sequence[Matrix]) -> nn.Module:
+    """What takes the place of `module`. It has that one's biases and dtype."""
+    new: nn.Module
+    dtype = getattr(module, matrix_names(module)[0]).dtype
+    if isinstance(module, nn.Embedding):
+        scale = getattr(module, "embed_scale", None)
+        new = QuantizedEmbedding(matrices[0], dtype, None if scale is None else torch.as_tensor(scale))
+    elif len(matrices) == 1:
+        new = QuantizedLinear(matrices[0]._replace(bias=module.bias), dtype)
+    else:
+        biases = (*_halves(module, module.gate_up_proj_bias), module.down_proj_bias) if module.has_bias else [None] * 3
+        gate, up, down = (x._replace(bias=bias) for x, bias in zip(matrices, biases, strict=True))
+        new = QuantizedExperts(gate, up, down, dtype, module)
+    return new.train(module.training)
 
 
 def _refuse_other_changes(model: PreTrainedModel) -> None:
@@ -113,22 +127,11 @@ def _has_plain_experts(module: Any) -> bool:
     return names == {"gate_up_proj", "down_proj"} and not getattr(module, "has_post_expert_norm", False)
 
 
-def _rounded_experts(module: Any, bits: int, dtype: torch.dtype, is_disposable: bool) -> QuantizedExperts:
-    def halves(x: Tensor) -> tuple[Tensor, ...]:
-        return x.chunk(2, 1) if module.is_concatenated else (x[:, 0::2], x[:, 1::2])
-
-    inward, down = (x.mT if module.is_transposed else x for x in (module.gate_up_proj, module.down_proj))
-    matrices = [from_floats(x, bits, dtype, is_disposable) for x in (*halves(inward), down)]
-    if module.has_bias:
-        biases = (*halves(module.gate_up_proj_bias), module.down_proj_bias)
-        matrices = [x._replace(bias=bias.to(dtype)) for x, bias in zip(matrices, biases, strict=True)]
-    if is_disposable:  # transposed rows could not leave one by one
-        discard(module.gate_up_proj)
-        discard(module.down_proj)
-    return QuantizedExperts(matrices[0], matrices[1], matrices[2], dtype, module)
+def _halves(experts: Any, x: Tensor) -> tuple[Tensor, ...]:
+    return x.chunk(2, 1) if experts.is_concatenated else (x[:, 0::2], x[:, 1::2])
 
 
-def _swap(model: PreTrainedModel, replacements: dict[nn.Module, nn.Module]) -> None:
+def swap_modules(model: PreTrainedModel, replacements: dict[nn.Module, nn.Module]) -> None:
     places = [
         (x._modules, name, old) for x in model.modules() for name, old in x._modules.items() if old in replacements
     ]

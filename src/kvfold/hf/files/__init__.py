@@ -1,0 +1,1 @@
+"""Turns what a model's files hold into transformers' own objects."""

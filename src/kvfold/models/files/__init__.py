@@ -1,0 +1,1 @@
+"""The files that models come in: finding them, and reading their weights."""

@@ -1,0 +1,85 @@
+"""A weight that is still in its file. It is read, and never mapped, so that no later change to the file reaches it."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.backends.matrices import Matrix
+from kvfold.errors import InvalidInput
+
+
+def damaged(path: object, cause: str) -> InvalidInput:
+    return InvalidInput(f"Cannot read {path}: {cause}. Copy or download it again.")
+
+
+class WeightFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise damaged(path, str(error.strerror)) from error
+        self.size, self._version = status.st_size, _version(status)
+
+    def read(self, offset: int, size: int) -> Tensor:
+        data = np.empty(size, np.uint8)  # NumPy asks for huge pages, which fill several times as fast
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                is_whole = file.readinto(data.data) == size and _version(os.fstat(file.fileno())) == self._version
+        except OSError as error:
+            raise damaged(self.path, str(error.strerror)) from error
+        if not is_whole:
+            raise InvalidInput(f"{self.path} changed while it was being read. Try again when it is complete.")
+        return torch.from_numpy(data) if size else torch.empty(0, dtype=torch.uint8)
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`values` reads it as a tensor. If it is quantised, `matrices` reads it as it is, for the kernels.
+
+    That is one matrix, except for experts' `gate_up_proj`, which is two.
+    """
+
+    shape: tuple[int, ...]
+    bits: float  # that a value takes in the file
+    values: Callable[[], Tensor]
+    matrices: Callable[[], tuple[Matrix, ...]] | None = None
+    dtype: torch.dtype | None = None  # if it is not quantised
+    widened: str | None = None  # the name of its type, if no kernel takes that
+
+    def __getitem__(self, everything: object) -> Tensor:
+        """transformers reads a lazy tensor as `tensor[...]`."""
+        return self.values()
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def changed(self, change: Callable[[Tensor], Tensor], shape: Sequence[int] | None = None) -> "Stored":
+        """A function of its values, as floats."""
+        return Stored(tuple(shape or self.shape), self.bits, lambda: change(self.values()), dtype=self.dtype)
+
+
+def gate_and_up(gate: Stored, up: Stored) -> Stored:
+    """transformers holds the two halves of its experts in one tensor."""
+    experts, outputs, inputs = gate.shape
+    first, second = gate.matrices, up.matrices
+    return Stored(
+        (experts, outputs + up.shape[1], inputs),
+        (gate.bits + up.bits) / 2,
+        lambda: torch.cat([gate.values(), up.values()], 1),
+        (lambda: first() + second()) if first and second else None,
+        gate.dtype and up.dtype,
+        gate.widened or up.widened,
+    )
