@@ -15,7 +15,7 @@ TEXT = "The harbour opens at six. Boats leave every hour. " * 3
 def commands(tmp_path, chat_model):
     (tmp_path / "harbour.txt").write_text(TEXT)
     (tmp_path / "jobs.csv").write_text("file,question\nharbour.txt,When?\n")
-    shared = "--model", chat_model, "--max-new-tokens", 4, "--json"
+    shared = "--model", chat_model, "--max-new-tokens", 16, "--json"
     return {
         "ask": ("ask", tmp_path / "harbour.txt", "-q", "When?", "--no-store", *shared),
         "batch": ("batch", tmp_path / "jobs.csv", "-o", tmp_path / "out.jsonl", *shared),

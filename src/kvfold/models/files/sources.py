@@ -77,8 +77,8 @@ def find_source(name: str) -> Source:
     found = _ON_THE_HUB.fullmatch(name)
     if not found or name.startswith(".") or (found[1].lower().endswith(".gguf") and not found[2]):
         raise InvalidInput(
-            f"The model {name} is not a folder or a file. Give a model's folder, its GGUF file, or its name on the "
-            "Hugging Face Hub."
+            f"Cannot load the model {name}: it is not a folder or a file. Give a model's folder, its GGUF file, or "
+            "its name on the Hugging Face Hub."
         )
     return _choose(_repository(found[1]), found[2] and re.sub(r"^(blob|resolve)/main/", "", found[2]))
 
