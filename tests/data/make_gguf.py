@@ -26,8 +26,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>"
 CORPUS = topics["formatstrings"].splitlines()
-OPTIONS = {"llama-fused": dict(fuse_qkv=True), "qwen3_5_moe": dict(fuse_gate_up_exps=True)}
-OPTIONS["qwen2"] = dict(split_max_tensors=10)
+OPTIONS = {"llama-fused": {"fuse_qkv": True}, "qwen3_5_moe": {"fuse_gate_up_exps": True}}
+OPTIONS["qwen2"] = {"split_max_tensors": 10}
 
 
 def byte_level(folder):
@@ -58,7 +58,7 @@ def pieces(folder, kind):
         add_dummy_prefix=kind is hf.LlamaTokenizer,
         minloglevel=2,
     )
-    names = dict(bos_token="<s>", eos_token="</s>", unk_token="<unk>", pad_token="<unk>", mask_token="<unk>")
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<unk>", "mask_token": "<unk>"}
     return kind.from_pretrained(folder, add_bos_token=True, **names)
 
 

@@ -70,13 +70,23 @@ def save_compressed(folder, family, **scheme):
 @pytest.mark.parametrize(
     ("scheme", "bits"),
     [
-        (dict(num_bits=4, strategy="group", group_size=32), 4),
-        (dict(num_bits=4, strategy="group", group_size=32, symmetric=False), 4),
-        (dict(num_bits=8, strategy="channel"), 8),
-        (dict(num_bits=8, type="float", strategy="channel"), 8),
-        (dict(num_bits=8, type="float", strategy="tensor"), 8),
-        (dict(num_bits=8, type="float", strategy="block", block_structure=[16, 32]), 8),
-        (dict(num_bits=4, type="float", strategy="group", group_size=32, scale_dtype="uint8", zp_dtype="uint8"), 4),
+        ({"num_bits": 4, "strategy": "group", "group_size": 32}, 4),
+        ({"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}, 4),
+        ({"num_bits": 8, "strategy": "channel"}, 8),
+        ({"num_bits": 8, "type": "float", "strategy": "channel"}, 8),
+        ({"num_bits": 8, "type": "float", "strategy": "tensor"}, 8),
+        ({"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [16, 32]}, 8),
+        (
+            {
+                "num_bits": 4,
+                "type": "float",
+                "strategy": "group",
+                "group_size": 32,
+                "scale_dtype": "uint8",
+                "zp_dtype": "uint8",
+            },
+            4,
+        ),
     ],
 )
 def test_compressed_tensors_stay_at_their_width(tmp_path, scheme, bits):
