@@ -148,8 +148,8 @@ def test_idle_prefixes_give_way_to_what_the_store_has_and_not_to_a_look_up(tmp_p
 
 def test_a_store_that_hangs_holds_up_no_answer(tmp_path, monkeypatch):
     store, gate = kvfold.PrefixStore(tmp_path), threading.Event()
-    create = store._location.create
-    monkeypatch.setattr(store._location, "create", lambda *arguments: (gate.wait(), create(*arguments)))
+    create = store.files.location.create
+    monkeypatch.setattr(store.files.location, "create", lambda *arguments: (gate.wait(), create(*arguments)))
     with engine_for(store=store) as engine:
         answers = [answer(engine.submit(Request(tokens(60, seed), 8))) for seed in range(2)]
         gate.set()

@@ -4,7 +4,6 @@ import atexit
 import itertools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Self
@@ -13,15 +12,14 @@ from torch import nn
 
 from kvfold.cache.sequence import encode_ids
 from kvfold.checks import whole_number
-from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.runner import Runner
-from kvfold.hf.caching.prefix_store import PrefixStore
+from kvfold.hf.caching.prefix_store import PrefixStore, prefix_cache
 from kvfold.hf.model import input_device
 from kvfold.runtime.sampler import Sampler
 from kvfold.serving.checks import checked
-from kvfold.serving.disk import Disk
 from kvfold.serving.grammar import GrammarCompiler
 from kvfold.serving.job import Job, refuse_fork
+from kvfold.serving.keys import Keys
 from kvfold.serving.memory import default_limit
 from kvfold.serving.requests import EngineClosed, EngineStats, Event, Logprob, QueueFull, Request, Result, TooLarge
 from kvfold.serving.rows import Row, Work
@@ -53,15 +51,12 @@ class Engine:
         self._max_waiting, self._tokenizer = whole_number("max_waiting", max_waiting, 1), tokenizer
         self._runner = runner = Runner(model, setting, tokenizer)
         limit = default_limit(input_device(runner.model)) if max_bytes is None else parse_size(max_bytes, "max_bytes")
-        disk = None
-        if store is not None:
-            try:
-                disk = Disk(store if isinstance(store, PrefixStore) else PrefixStore(store), runner)
-            except UnsupportedModel as error:
-                warnings.warn(f"The store is not used. {error}", stacklevel=2)
+        store = store if isinstance(store, PrefixStore | None) else PrefixStore(store)
+        self._prefixes = prefix_cache(runner.model, runner.settings, store, limit)
+        self._keys = Keys(runner, store is not None)
         self.context_length = runner.context
         self._grammars = GrammarCompiler(tokenizer, runner.vocabulary, runner.end_tokens)
-        self._scheduler, self._lock = Scheduler(runner, disk, limit, *sizes), threading.Lock()
+        self._scheduler, self._lock = Scheduler(runner, self._prefixes, limit, *sizes), threading.Lock()
         self._owner, self._numbers = os.getpid(), itertools.count()
         self._thread = threading.Thread(target=self._scheduler.serve, name="kvfold-engine", daemon=True)
         self._thread.start()
@@ -83,7 +78,14 @@ class Engine:
         media = runner.media(request.prompt, request.model_inputs)
         ids = encode_ids(request.prompt if media is None else media.ids[0])
         work = Work(
-            Job(request, on_event, scheduler.inbox.put), group, next(self._numbers), ids, media, unfinished=request.n
+            Job(request, on_event, scheduler.inbox.put),
+            group,
+            next(self._numbers),
+            ids,
+            media,
+            self._keys,
+            self._keys.hooks(),
+            unfinished=request.n,
         )
         work.scores = [Logprob(int(request.prompt[0]), None)] if request.echo else None
         ends = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else runner.end_tokens)
@@ -95,7 +97,7 @@ class Engine:
             if self._tokenizer is not None:
                 options = request.stop, request.skip_special_tokens, request.reasoning
                 text = TextStream(self._tokenizer, request.prompt, *options)
-            rows.append(Row(work, choice, runner.settings, sampler, own, text, ends))
+            rows.append(Row(work, choice, self._prefixes, sampler, own, text, ends))
         work.unborn = rows[1:]
         with self._lock:
             self._check_open(group)
@@ -112,13 +114,13 @@ class Engine:
         scheduler = self._scheduler
         running = len({row.work for row in scheduler.places.running.copy() if row.sequence is not None})
         waiting, memory = max(len(scheduler.open) - running, 0), scheduler.memory
-        now = {"running": running, "waiting": waiting, "used_bytes": memory.used, "prefixes": len(memory.idle)}
+        now = {"running": running, "waiting": waiting, "used_bytes": memory.used, "prefixes": len(self._prefixes)}
         return replace(scheduler.counts, **now)
 
     def forget(self) -> None:
         """Drops the idle prefixes from memory, once the store has them."""
         self.flush()
-        self._scheduler.memory.idle.clear()
+        self._prefixes.clear()
 
     def flush(self) -> None:
         """Waits until the store has all that the finished requests left for it."""

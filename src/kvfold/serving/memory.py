@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes, unpaged_parts
-from kvfold.cache.sharing import can_extend, needs_state, shared_tokens
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes
+from kvfold.cache.sharing import needs_state, shared_tokens
 from kvfold.errors import OutOfPages
-from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.attaching.runner import Runner
 from kvfold.runtime.feed import Feed
-from kvfold.runtime.prefixes import LivePrefixes
-from kvfold.serving.disk import Disk, Loaded
+from kvfold.runtime.prefixes import Match, PrefixCache
+from kvfold.serving.disk import Disk
 from kvfold.serving.places import Places
 from kvfold.serving.rows import Row
 
@@ -33,8 +32,11 @@ def default_limit(device: torch.device) -> int:
 
 
 class Holdings:
-    def __init__(self, runner: Runner, disk: Disk | None, limit: int, places: Places, wake: Callable[[], None]) -> None:
-        self.idle, self.disk, self.limit = LivePrefixes(), disk, limit
+    def __init__(
+        self, runner: Runner, prefixes: PrefixCache, limit: int, places: Places, wake: Callable[[], None]
+    ) -> None:
+        self.idle, self.limit = prefixes, limit
+        self.disk = None if prefixes.files is None else Disk(prefixes, prefixes.files)
         self._settings, self._likely_bytes = runner.settings, runner.likely_bytes
         self._running, self._parked, self._wake = places.running, places.parked, wake
         self._budget = self._settings.pools.budget
@@ -72,20 +74,15 @@ class Holdings:
             self.disk.close()
 
     def keep(self, row: Row, saves: bool = True) -> None:
-        """Offers the row's sequence to later prompts, if the setting's rules let it be shared."""
-        settings, sequence, is_boundary = self._settings, row.sequence, row.length in row.boundaries
-        if sequence is None or not sequence.ids or sequence.pending:
+        """Offers the row's sequence to later prompts."""
+        is_compressed, is_stop = bool(self._settings.compressed), row.length in row.boundaries
+        if row.sequence is None or (is_compressed and not is_stop and row.length < row.prompted):
             return
-        if settings.compressed and not is_boundary:
-            # A turn after a document that later prompts may extend. The store takes only documents.
-            if row.length < row.prompted or not can_extend(settings):
-                return
-            saves = False
-        if sequence.recurrent:
-            row.sequence = sequence = sequence._replace(recurrent=sequence.recurrent.alone())
-        self.idle.add(row.key, sequence, is_boundary)
-        if self.disk is not None and saves and row.request.store:
-            self.disk.save(row.key, sequence, row.request.documents)
+        if row.work.keys.hooks() != row.work.hooks or not (kept := self.idle.keep(row.key, row.sequence, is_stop)):
+            return
+        row.sequence = kept
+        if self.disk is not None and row.key.stored and saves and (is_stop or not is_compressed):
+            self.disk.save(row.key, kept, row.request.documents)
 
     def place(self, row: Row) -> bool:
         """Gives the row its first sequence, or leaves it waiting for one. Returns False if there is no room for it."""
@@ -94,34 +91,36 @@ class Holdings:
         if row.leader is not None and row.leader.shareable < row.awaited and row.leader in self._running:
             return True
         row.leader, tokens = None, row.reusable
-        peers = [other for other in self._running if other.key == row.key and other is not row]
+        peers = [other for other in self._running if other.key.memory == row.key.memory and other is not row]
         live = [] if self._settings.compressed else [other.sequence for other in peers if other.sequence]
-        loaded, known, lacks_room = row.loading.result() if row.loading else Loaded()
-        found = self.idle.find(row.key, tokens, row.shortest, live)
-        found = loaded if loaded and loaded.length > (found.length if found else 0) else found
-        reused = found.length if found else 0
-        if self._follow(row, reused):
+        stored = row.loading.result() if row.loading else Match()
+        match = self.idle.match(row.key, tokens, row.shortest, live)
+        is_loaded = stored is not None and stored.length > match.length
+        if stored is not None:
+            match = Match((stored if is_loaded else match).sequence, max(stored.known, match.known))
+        if self._follow(row, match.length):
             return True
-        row.claimed = self._likely_bytes(row.total - reused)
-        if not self._has_room(row, found):
+        row.claimed = self._likely_bytes(row.total - match.length)
+        if not self._has_room(row, match.sequence):
             return False
-        shortest = max(row.shortest, reused + (1 if self._settings.compressed else PAGE_TOKENS) if reused else 1)
-        may_load = row.request.store and (not row.loads or (lacks_room and row.loads < _LOADS))
-        if self.disk is not None and may_load and shortest <= len(tokens):
-            if lacks_room:  # only now is it known that the store has something worth the idle prefixes
-                self.trim(self._likely_bytes(known))
+        is_due = not row.loads or (stored is None and row.loads < _LOADS)
+        if self.disk is not None and is_due and self.idle.may_load(row.key, tokens, row.shortest, match):
+            if stored is None:  # only now is it known that the store has something worth the idle prefixes
+                self.trim(self._likely_bytes(len(tokens)))
                 self._budget.limit = max(self.limit - self._unpaged(), 0)
-            row.loading, row.loads = self.disk.load(row.key, tokens, shortest, self._wake), row.loads + 1
+            row.loading, row.loads = (
+                self.disk.load(row.key, tokens, row.shortest, match.length, self._wake),
+                row.loads + 1,
+            )
             return True
         if needs_state(self._settings):
-            matches = (shared_tokens(other.tokens, tokens) for other in peers)
-            known = max(known, self.idle.longest_match(row.key, tokens), *matches)
+            # Under a policy, only a prompt that has been compressed as a whole shows the need for a shorter document.
+            older = [x for x in peers if x.sequence or not self._settings.compressed]
+            match = match._replace(known=max([match.known, *(shared_tokens(x.tokens, tokens) for x in older)]))
         row.loading = None
-        row.begin(found, known)
-        if reused in row.boundaries:
-            self.keep(row)  # the store may lack it, or the names of this request's documents
-        elif found is not None and found is loaded:
-            self.idle.add(row.key, found)
+        row.begin(match)
+        if is_loaded or match.length in row.boundaries:  # the store may lack it, or the names of its documents
+            self.keep(row, saves=match.length in row.boundaries)
         return True
 
     def _follow(self, row: Row, reused: int) -> bool:
@@ -129,7 +128,7 @@ class Holdings:
         tokens, settings = row.reusable, self._settings
         least = max(min(reused + _WORTH_WAITING, len(tokens)), reused + 1, row.shortest)
         for other in self._running[: self._running.index(row)]:
-            if other.key == row.key and other.shareable < other.prompted:
+            if other.key.memory == row.key.memory and other.shareable < other.prompted:
                 shared = shared_tokens(other.tokens[: other.prompted], tokens)
                 if settings.compressed:
                     shared = max((x for x in other.boundaries if x <= shared), default=0)
@@ -157,4 +156,4 @@ class Holdings:
             return 0
         held = [sequence for row in self._running + self._parked if (sequence := row.sequence)]
         held += [] if self.disk is None else self.disk.unwritten()
-        return sum((self.idle.unpaged_parts() | unpaged_parts(held)).values())
+        return self.idle.unpaged_bytes(held)

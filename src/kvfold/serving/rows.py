@@ -10,17 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence
-from kvfold.cache.settings import Settings
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.images.media import MediaPrompt
 from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
+from kvfold.runtime.prefixes import Match, PrefixCache
 from kvfold.runtime.sampler import Sampler, logprobs_of
-from kvfold.serving.disk import Loaded
 from kvfold.serving.grammar import Grammar
 from kvfold.serving.job import Job
+from kvfold.serving.keys import Keys
 from kvfold.serving.replays import Replay
 from kvfold.serving.requests import Delta, FinishReason, Logprob, Usage
-from kvfold.storage.prefixes.entries import checkpoints
 from kvfold.text.stream import TextStream
 
 _NEAR_THE_END = 16  # a boundary so close to a prompt's end saves a checkpoint there
@@ -36,6 +35,8 @@ class Work:
     number: int  # in the order of coming
     ids: bytes  # of the prompt, as in `Sequence.ids`
     media: MediaPrompt | None
+    keys: Keys
+    hooks: frozenset[int]  # the model's, when the request came
     unborn: list["Row"] = field(default_factory=list)  # the other choices, until the first has read the prompt
     unfinished: int = 0
     usage: Usage | None = None  # None until it has started
@@ -48,14 +49,15 @@ class Row:
         self,
         work: Work,
         choice: int,
-        settings: Settings,
+        prefixes: PrefixCache,
         sampler: Sampler,
         grammar: Grammar | None,
         text: TextStream | None,
         end_tokens: frozenset[int],
     ) -> None:
         self.work, self.request, self.choice, self.ids = work, work.job.request, choice, work.ids
-        self._settings, self._sampler, self._text, self._end_tokens = settings, sampler, text, end_tokens
+        self._settings, self._sampler, self._text, self._end_tokens = prefixes.settings, sampler, text, end_tokens
+        self._prefixes = prefixes
         self._grammar, request = grammar, self.request
         # A request that only reads a document needs no logits, so its last token can be shared like the others.
         self.only_reads = request.max_new_tokens == 0 and not request.echo and self.total in request.boundaries
@@ -63,7 +65,7 @@ class Row:
         self.awaits_grammar = grammar is not None
         self.unreported: tuple[int, Logprob | None] | None = None  # the token that was chosen last
         self.replay: Replay | None = None
-        self.loading: Future[Loaded] | None = None
+        self.loading: Future[Match | None] | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -83,27 +85,30 @@ class Row:
         # Past its switch, long RoPE gives every token other keys, and the first pass has to reach that far.
         self.is_long = switch is not None and total > switch
         self._first_stop = switch + 1 if switch is not None and self.is_long else 1
-        self.key = self.request.cache_salt, self.is_long
+        self.key = self.work.keys.of(self.request, self.work.hooks, self.is_long)
         # Policies treat generated tokens otherwise than a prompt's, so those are fed again one by one.
         self.prompted = max(len(self.request.prompt), self._first_stop) if settings.compressed else total
-        self._begun = 0
-        self.boundaries = self._boundaries_after(0)
-        self.stops = set(self.boundaries)  # the lengths at which its sequence is kept for others
+        self._plan(Match())
 
-    def _boundaries_after(self, reused: int) -> set[int]:
-        """Where one text ends and the next begins. The policies compress each as a document, but for a short last."""
-        settings, last = self._settings, self._last
-        given = sorted({min(x, last) for x in self.request.boundaries} - {0})
-        if not settings.compressed:  # where pages are all that there is, any prefix can be cut out later
-            return set(given) if needs_state(settings) or not self.request.share_all else set()
-        ends = [max(x, self._first_stop * self.is_long) for x in given or [self.prompted - 1]]
-        if not can_extend(settings):
-            return {ends[-1]}
-        chosen = [reused]
-        for end in ends:
-            if end - chosen[-1] >= DOCUMENT_TOKENS:  # as in the store, less is a question
-                chosen.append(end)
-        return set(chosen) - {0} or {ends[-1]}
+    def _plan(self, match: Match) -> None:
+        """Sets `stops`, at which its sequence is kept for others, and `boundaries`, those at which a text ends."""
+        settings, request, self._begun = self._settings, self.request, match.length
+        given = {min(x, self._last) for x in request.boundaries} - {0}
+        document, last = max(given, default=0), self._last
+        if settings.compressed:
+            least = self._first_stop * self.is_long
+            tokens, given = self.tokens[: max(self.prompted - 1, least)], {max(x, least) for x in given}
+            self.stops = self.boundaries = self._prefixes.stops(tokens, given, self._first_stop, match)
+            return
+        self.stops = self._prefixes.stops(
+            self.tokens[: last if request.share_all else document], given, self._first_stop, match
+        )
+        if given and (needs_state(settings) or not request.share_all):
+            self.stops.add(document)
+        self.boundaries = self.stops & given
+        is_covered = given and last - document < _NEAR_THE_END and request.n == 1
+        if needs_state(settings) and request.share_all and not is_covered:
+            self.stops.add(last)
 
     @property
     def total(self) -> int:
@@ -143,19 +148,10 @@ class Row:
     def has_crossed_switch(self) -> bool:
         return self.total - 1 == self._settings.model.rope_switch and not self.is_long
 
-    def begin(self, found: Sequence | None, known: int) -> None:
-        """`known` is where its tokens leave all that was read before."""
-        settings = self._settings
-        self.sequence = (self.work.media.placed(found) if self.work.media else found) if found else Sequence(settings)
-        self._begun = reused = self.length
-        if settings.compressed:
-            self.boundaries = self._boundaries_after(reused)
-            self.stops = set(self.boundaries)
-        elif needs_state(settings):
-            last = self._last if self.request.share_all else self.document
-            if not (self.boundaries and last - self.document < _NEAR_THE_END and self.request.n == 1):
-                self.stops.add(last)
-            self.stops.update(checkpoints(settings, reused, known, last))
+    def begin(self, match: Match) -> None:
+        found, media = match.sequence, self.work.media
+        self.sequence = (media.placed(found) if media else found) if found else Sequence(self._settings)
+        self._plan(match)
 
     def next_feed(self, chunk_size: int) -> Feed:
         feed = self._next_tokens(chunk_size)

@@ -14,8 +14,8 @@ from kvfold.cache.sequence import TOKEN_BYTES, Sequence
 from kvfold.errors import KVFoldError, OutOfPages, UnsupportedModel
 from kvfold.hf.attaching.runner import Runner
 from kvfold.runtime.feed import Feed
+from kvfold.runtime.prefixes import PrefixCache
 from kvfold.runtime.sampler import likeliest
-from kvfold.serving.disk import Disk
 from kvfold.serving.job import Job
 from kvfold.serving.memory import Holdings
 from kvfold.serving.places import Places
@@ -41,14 +41,14 @@ _NO_ROOM = (OutOfPages, torch.OutOfMemoryError)
 class Scheduler:
     """Other threads only put into `inbox`, add to `open`, set `is_closing`, and read."""
 
-    def __init__(self, runner: Runner, disk: Disk | None, limit: int, max_running: int, chunk_size: int) -> None:
+    def __init__(self, runner: Runner, prefixes: PrefixCache, limit: int, max_running: int, chunk_size: int) -> None:
         # A request's first row; a job that was cancelled, paused or resumed; or None, which only wakes the thread.
         self.inbox: SimpleQueue[Row | Job | None] = SimpleQueue()
         self.open: dict[Job, Work] = {}
         self.is_closing = False
         self.counts = EngineStats(max_bytes=limit)
         self.places = Places(max_running)
-        self.memory = Holdings(runner, disk, limit, self.places, self.wake)
+        self.memory = Holdings(runner, prefixes, limit, self.places, self.wake)
         self._runner, self._chunk_size, self._turns = runner, chunk_size, 0
 
     def wake(self) -> None:

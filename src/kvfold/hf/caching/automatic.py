@@ -11,21 +11,18 @@ from transformers import GenerationConfig, GenerationMixin
 from kvfold.cache.ragged import Mask
 from kvfold.cache.recurrent import Recurrent
 from kvfold.cache.sequence import Sequence
-from kvfold.cache.sharing import shortest_usable
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.attaching.overrides import Method
 from kvfold.hf.caching.cache import Cache
 from kvfold.hf.caching.generate import generate, inferred_mask
 from kvfold.hf.caching.padding import padding_of
-from kvfold.hf.caching.prefix_store import PrefixStore, prompt_keys, read_rest
+from kvfold.hf.caching.prefix_store import PrefixStore, prefix_cache, prompt_keys, read_reusing
 from kvfold.hf.identity import has_hooked_layers
 from kvfold.hf.images.media import MediaPrompt
 from kvfold.hf.model import check_context, checked_ids, input_device, text_config
-from kvfold.runtime.feed import DOCUMENT_TOKENS
-from kvfold.runtime.prefixes import LivePrefixes
+from kvfold.runtime.prefixes import Key, PrefixCache
 from kvfold.storage.cache_file import Rows
 
-_MOST_PREFIXES = 256
 # Rows that reuse a prefix are read one by one. A batch of many short prompts is quicker in one pass.
 _FEW_ROWS, _SHORT_PROMPT = 4, 128
 
@@ -41,14 +38,14 @@ _NEED_THE_WHOLE_PROMPT = (
 class _Memory(NamedTuple):
     conditions: object
     empty: Cache  # every call gets a fork of it, so that they share pages
-    prefixes: LivePrefixes
+    prefixes: PrefixCache
 
 
 class _Prompts(NamedTuple):
     ids: Tensor
     real: Mask
     media: MediaPrompt | None
-    keys: list[str]
+    key: Key
 
 
 class AutomaticCache:
@@ -64,7 +61,9 @@ class AutomaticCache:
     def memory_for(self, model: Any) -> _Memory:
         memory, conditions = self._memory, (model.device, model.dtype)
         if memory is None or memory.conditions != conditions or memory.empty.state.outer_model() is not model:
-            memory = self._memory = _Memory(conditions, Cache(model, **self._options), LivePrefixes())
+            empty = Cache(model, **self._options)
+            prefixes = prefix_cache(model, empty.state.settings, self._store, self._max_bytes)
+            memory = self._memory = _Memory(conditions, empty, prefixes)
         return memory
 
     def generate(self, model: Any, stock: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,27 +98,15 @@ class AutomaticCache:
         return Rows(sequences, columns, padding_of(real), reused=min(row.reused for row in rows))
 
     def _read_row(self, model: Any, memory: _Memory, ids: Tensor, prompts: _Prompts) -> Rows:
-        cache, key, media = memory.empty.fork(), prompts.keys[0], prompts.media
+        cache, media = memory.empty.fork(), prompts.media
         tokens = (ids[0].cpu().numpy() if media is None else media.ids[0, : ids.shape[1]]).astype("<i8")
-        shortest = shortest_usable(cache.state.settings, len(tokens))
-        found, shared = memory.prefixes.find(key, tokens, shortest), memory.prefixes.longest_match(key, tokens)
-        document = None
-        if cache.state.settings.compressed and shortest < len(tokens):
-            # What two prompts share is a document. Compressed on its own, it serves every later question.
-            shared = max(shared, self._store._longest_match(key, tokens) if self._store else 0)
-            if max(shortest, DOCUMENT_TOKENS + (found.length if found else 0)) <= shared < len(tokens):
-                document = self._read_row(model, memory, ids[:, :shared], prompts)
-                found = document.sequences[0]
-        for sequence in read_rest(model, cache, ids, media, tokens, prompts.keys, self._store, found, shared):
-            memory.prefixes.add(key, sequence, is_boundary=True)
-        return cache.state.rows if document is None else cache.state.rows._replace(reused=document.reused)
+        read_reusing(model, cache, ids, media, tokens, memory.prefixes, prompts.key)
+        return cache.state.rows
 
     def _trim(self, memory: _Memory) -> None:
         prefixes, pools = memory.prefixes, memory.empty.state.settings.pools
-        while len(prefixes) > _MOST_PREFIXES:
-            prefixes.drop_oldest()
         # The pools' count is quick, but includes the caches that callers hold.
-        while prefixes and pools.release() + sum(prefixes.unpaged_parts().values()) > self._max_bytes:
+        while prefixes and pools.release() + prefixes.unpaged_bytes() > self._max_bytes:
             if prefixes.nbytes <= self._max_bytes:
                 break
             prefixes.drop_oldest()
@@ -162,18 +149,19 @@ def _reusable(model: Any, cache: Cache, given: Mapping[str, Any]) -> _Prompts | 
             if not media.is_plain_text or "token_type_ids" in given:
                 return None
             media = None
-        return _Prompts(ids, real, media, prompt_keys(model, settings, tokens, width - 1))
+        keys = prompt_keys(model, settings, tokens, width - 1)
+        return _Prompts(ids, real, media, Key(keys[0], tuple(keys)))
     except (InvalidInput, UnsupportedModel):
         return None
 
 
-def _keep_answers(prefixes: LivePrefixes, prompts: _Prompts, cache: Cache) -> None:
+def _keep_answers(prefixes: PrefixCache, prompts: _Prompts, cache: Cache) -> None:
     """The next turn of a chat begins with them."""
     rows, settings = cache.state.rows, cache.state.settings
     is_steady = settings.model.can_continue(prompts.real.shape[1] - 1, rows.columns)
-    if is_steady and not settings.compressed and len(rows.sequences) == len(prompts.real):
+    if is_steady and len(rows.sequences) == len(prompts.real):
         for sequence in rows.sequences:
-            prefixes.add(prompts.keys[0], sequence if rows.padding is None else _marked(sequence, sequence.length))
+            prefixes.keep(prompts.key, sequence if rows.padding is None else _marked(sequence, sequence.length))
 
 
 def _marked(sequence: Sequence, mark: int) -> Sequence:

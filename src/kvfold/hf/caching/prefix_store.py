@@ -3,19 +3,17 @@
 import os
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvfold.cache.sequence import Sequence, total_bytes
+from kvfold.cache.sequence import Sequence
 from kvfold.cache.settings import Settings
-from kvfold.cache.sharing import Tokens, shareable_prefix, shortest_usable
+from kvfold.cache.sharing import Tokens, shortest_usable
 from kvfold.errors import InvalidInput, UnsupportedModel
-from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.attaching.steps import attachment_of
 from kvfold.hf.caching.cache import Cache, setting_options
 from kvfold.hf.caching.prefill import mask_among, read_prompt
@@ -25,29 +23,27 @@ from kvfold.hf.images.media import MediaPrompt
 from kvfold.hf.model import (
     check_context,
     checked_ids,
+    end_tokens,
     input_device,
     invocations,
     last_logits_only,
     layer_devices,
     outer_model,
 )
-from kvfold.runtime.feed import DOCUMENT_TOKENS
-from kvfold.runtime.prefixes import LivePrefixes
+from kvfold.runtime.prefix_files import PrefixFiles
+from kvfold.runtime.prefixes import Key, Match, Origin, PrefixCache
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
 from kvfold.storage.cache_file import Rows
 from kvfold.storage.policies import is_built_in
-from kvfold.storage.prefixes.entries import checkpoints, load_prefix, store_prefix
-from kvfold.storage.prefixes.inventory import SizeLimit
 from kvfold.storage.prefixes.locations import open_location
-from kvfold.storage.prefixes.tree import Branch
 
 
 @dataclass(frozen=True, eq=False)
 class _Live:
     """A sequence as the store returned it. That cache and its forks keep this alive, and the store does not."""
 
-    key: tuple[str, str, torch.device]
+    key: Key
     sequence: Sequence
 
 
@@ -64,15 +60,15 @@ class PrefixStore:
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._max_bytes = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
-        self._location = open_location(location, storage_options)
+        limit = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
+        self.files = PrefixFiles(open_location(location, storage_options), limit)
         self._live: set[weakref.ref[_Live]] = set()
 
     def __str__(self) -> str:
-        return str(self._location)
+        return str(self.files.location)
 
     def __repr__(self) -> str:
-        return f"kvfold.PrefixStore({str(self)!r}, max_bytes={self._max_bytes})"
+        return f"kvfold.PrefixStore({str(self)!r}, max_bytes={self.files.max_bytes})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_live": set()}
@@ -115,47 +111,24 @@ class PrefixStore:
         if not keys:
             return read_prompt(model, ids, cache, media, progress=progress)
 
-        # Shared pages would count against the limits of both caches.
-        is_shared, key = (
-            cache.state.settings.pools.budget.limit is None,
-            (keys[0], cache.state.backend.name, outer.device),
-        )
-        found = self._find_live(key, tokens, shortest_usable(cache.state.settings, length)) if is_shared else None
-        if found:
-            cache.state.settings = found.settings
-        kept = read_rest(model, cache, ids, media, tokens, keys, self, found, progress=progress)[-1]
+        key = Key((keys[0], cache.state.backend.name, outer.device), tuple(keys))
+        is_shared = cache.state.settings.pools.budget.limit is None  # or pages would count against two limits
+        live = (x.sequence for reference in self._live.copy() if is_shared and (x := reference()) and x.key == key)
+        prefixes = prefix_cache(model, cache.state.settings, self)
+        kept = read_reusing(model, cache, ids, media, tokens, prefixes, key, live, progress)
         if is_shared:
-            vars(cache)["_live_prefix"] = live = _Live(key, kept)
-            self._live.add(weakref.ref(live, self._live.discard))
+            vars(cache)["_live_prefix"] = own = _Live(key, kept)
+            self._live.add(weakref.ref(own, self._live.discard))
         return cache
 
-    def _find_live(self, key: object, tokens: Tokens, shortest: int) -> Sequence | None:
-        candidates = [live.sequence for reference in self._live.copy() if (live := reference()) and live.key == key]
-        return LivePrefixes().find(None, tokens, shortest, also=candidates)
 
-    def _longest_match(self, key: str, tokens: Tokens) -> int:
-        branch = Branch(self._location, key, tokens)
-        with suppress(OSError):  # reading the prefix will warn
-            branch.follow()
-        return branch.length
-
-    def _store(self, branch: Branch, model_name: str, sequence: Sequence, earlier: list[Sequence]) -> None:
-        limit = self._max_bytes
-        if limit is not None and (size := total_bytes([sequence])) > limit:
-            message = f"The cache takes {size:,} bytes, and the store's limit is {limit:,}, so it is not stored."
-            warnings.warn(message, stacklevel=5)
-            return
-        with self._or_warn("written"):
-            if store_prefix(branch, model_name, sequence, earlier) and limit is not None:
-                SizeLimit(self._location, limit).record(branch.written_bytes, size)
-
-    @contextmanager
-    def _or_warn(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = (error.strerror or str(error)).rstrip(".")
-            warnings.warn(f"The store {self._location} cannot be {verb} ({cause}). Going on without it.", stacklevel=1)
+def prefix_cache(
+    model: nn.Module, settings: Settings, store: PrefixStore | None, limit: int | None = None
+) -> PrefixCache:
+    outer = outer_model(model)
+    ends = end_tokens(outer) if outer.can_generate() else frozenset()
+    origin = Origin(settings, str(outer.name_or_path), layer_devices(model), ends)
+    return PrefixCache(origin, store and store.files, limit)
 
 
 def prompt_keys(model: Any, settings: Settings, rows: Tokens, length: int) -> list[str]:
@@ -171,65 +144,43 @@ def prompt_keys(model: Any, settings: Settings, rows: Tokens, length: int) -> li
     raise UnsupportedModel(problem)
 
 
-def read_rest(
+def read_reusing(
     model: nn.Module,
     cache: Cache,
     ids: Tensor,
     media: MediaPrompt | None,
     tokens: Tokens,
-    keys: list[str],
-    store: PrefixStore | None,
-    found: Sequence | None,
-    shared: int = 0,
+    prefixes: PrefixCache,
+    key: Key,
+    also: Iterable[Sequence] = (),
     progress: bool = False,
-) -> list[Sequence]:
-    """Fills an empty cache with one prompt, going on from what was `found` in memory or from a longer stored prefix.
-
-    The prompt parts from those in memory after `shared` tokens. Returns the prefixes worth keeping, longest last.
-    """
-    settings, length, branch, is_reachable = cache.state.settings, len(tokens), None, False
-    if store is not None:
-        branches, shortest = [Branch(store._location, key, tokens) for key in keys], shortest_usable(settings, length)
-        with store._or_warn("read"):
-            for branch in branches:
-                if found:  # sharing pages is worth computing a few tokens
-                    shortest = found.length + (1 if settings.compressed else PAGE_TOKENS)
-                found = load_prefix(branch, tokens, settings, layer_devices(model), shortest) or found
-            is_reachable = True
-        branch, shared = branches[0], max(shared, branches[0].length)
-    reused = found.length if found else 0
-    if found:
-        cache.state.rows = Rows([media.placed(found) if media else found], reused, reused=reused)
-    cache.state.check_limit(cache.state.rows)
-    del found
-
-    # After a KVzip document, a question is read as generate() would read it, and is not kept.
-    is_question = bool(settings.compressed and reused and length - reused < DOCUMENT_TOKENS)
-    stops = checkpoints(settings, reused, shared, length) if settings.pools.budget.limit is None else []
-    earlier = [] if is_question else _compute(model, ids, cache, media, stops, progress)
-    whole = cache.state.rows.sequences[0]
-    if store is not None and branch is not None and is_reachable:
-        branch.shorten(whole.length)
-        store._store(branch, str(outer_model(model).name_or_path), whole, earlier)
-    if is_question and reused < length:
-        cache.state.media = media
-        model(input_ids=ids[:, reused:], cache=cache, use_cache=True, **last_logits_only(outer_model(model)))
-        cache.state.media = None
-    return [*(prefix for prefix in earlier if prefix.length in stops), whole]
-
-
-def _compute(
-    model: nn.Module, ids: Tensor, cache: Cache, media: MediaPrompt | None, stops: list[int], progress: bool
-) -> list[Sequence]:
-    """Fills the cache, and returns its new prefixes at `stops` and at the snapshots of recurrent layers."""
-    reused, prefixes = cache.state.rows.columns, {}
-    for stop in [*stops, ids.shape[1]]:
-        if stop > cache.state.rows.columns:
-            read_prompt(model, ids[:, cache.state.rows.columns : stop], cache, media, progress=progress)
-        if stop in stops:
-            prefixes[stop] = cache.state.rows.sequences[0]
-    whole = cache.state.rows.sequences[0]
-    for snapshot in whole.recurrent.regular if whole.recurrent else ():
-        if reused < snapshot.mark < whole.length and (prefix := shareable_prefix(whole, snapshot.mark)):
-            prefixes.setdefault(snapshot.mark, prefix)
-    return list(prefixes.values())
+) -> Sequence:
+    """Fills an empty cache with one prompt, and gives `prefixes` what is new. Returns the longest that it gave."""
+    state, length, shortest = cache.state, len(tokens), shortest_usable(cache.state.settings, len(tokens))
+    match = prefixes.match(key, tokens, shortest, also)
+    stored = prefixes.load(key, tokens, shortest, match.length)
+    match, branch = Match(stored.sequence or match.sequence, max(stored.known, match.known)), stored.branch
+    is_limited = state.settings.pools.budget.limit is not None  # then earlier stops would count against its limit
+    stops = prefixes.stops(tokens, [length] if is_limited else [], shortest, match)
+    if not state.settings.compressed:
+        stops = {length} if is_limited else {*stops, length}
+    if match.sequence is not None:
+        state.settings, found = match.sequence.settings, media.placed(match.sequence) if media else match.sequence
+        state.rows = Rows([found], found.length, reused=found.length)
+        del found
+    del match, stored
+    state.check_limit(state.rows)
+    kept = []
+    for stop in sorted(stops):
+        if stop > state.rows.columns:
+            read_prompt(model, ids[:, state.rows.columns : stop], cache, media, progress=progress)
+        kept.append(prefixes.keep(key, state.rows.sequences[0], is_stop=True) or state.rows.sequences[0])
+    if branch is not None:
+        prefixes.save(key, kept[-1], kept[:-1], branch=branch)
+    if state.rows.columns < length:  # a question after a document is read as generate() would read it, and is not kept
+        state.media = media
+        model(
+            input_ids=ids[:, state.rows.columns :], cache=cache, use_cache=True, **last_logits_only(outer_model(model))
+        )
+        state.media = None
+    return kept[-1]

@@ -7,24 +7,15 @@ from kvfold.cache.history import History
 from kvfold.cache.recurrent import Recurrent
 from kvfold.cache.sequence import Sequence, encode_ids
 from kvfold.cache.settings import Settings
-from kvfold.cache.sharing import needs_state, paged_layers, shortest_usable
-from kvfold.formats import PAGE_TOKENS
+from kvfold.cache.sharing import needs_state, paged_layers
 from kvfold.storage.cache_file import Devices, Rows, add_rows, read_rows
 from kvfold.storage.container import Contents, require
 from kvfold.storage.histories import read_clipped, read_geometry
 from kvfold.storage.policies import policy_name
-from kvfold.storage.prefixes.blocks import BLOCK_TOKENS, blank_history, copy_block, make_block
+from kvfold.storage.prefixes.blocks import blank_history, copy_block, make_block
 from kvfold.storage.prefixes.tree import Branch, Lost, Tokens
 
 _ATTEMPTS = 8
-
-
-def checkpoints(settings: Settings, reused: int, shared: int, length: int) -> list[int]:
-    """Where the next prompt is likely to differ: where this one left the stored ones, and shortly before its end."""
-    if settings.compressed or not needs_state(settings):
-        return []
-    least = max(reused + PAGE_TOKENS, shortest_usable(settings, length))
-    return sorted(x for x in {shared, (length - PAGE_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS} if least <= x < length)
 
 
 def load_prefix(branch: Branch, tokens: Tokens, settings: Settings, devices: Devices, shortest: int) -> Sequence | None:
