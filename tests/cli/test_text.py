@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import kvfold
 from kvfold.documents import files as text
@@ -70,3 +72,9 @@ def test_utf8_is_never_taken_for_binary(tmp_path, content):
 def test_text_that_windows_1252_would_garble_is_refused(tmp_path, data, message):
     with pytest.raises(kvfold.InvalidInput, match=message):
         read(tmp_path, data)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1a")), st.integers(0, 50))
+def test_any_utf8_is_read_as_it_is(content, padding):
+    content = f"a{content}{' and so on' * padding}"
+    assert text.text_of(content.encode(), "a") == content

@@ -1,6 +1,8 @@
 """PDF, Word and HTML files, and folders."""
 
+import hashlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -82,7 +84,8 @@ def test_converting_fetches_nothing(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/"
         tags = f'<link rel="stylesheet" href="{url}"><img src="{url}"><iframe src="{secret.as_uri()}"></iframe>'
-        text = read_document(write(tmp_path, "a.html", f'{tags}<script src="{url}"></script><p>{TEXT}</p>'))
+        with pytest.warns(UserWarning, match="1 embedded page"):
+            text = read_document(write(tmp_path, "a.html", f'{tags}<script src="{url}"></script><p>{TEXT}</p>'))
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -91,7 +94,8 @@ def test_converting_fetches_nothing(tmp_path):
 
 
 def test_without_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "markitdown", None)
+    monkeypatch.setitem(sys.modules, "anydoc", None)
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
     with pytest.raises(InvalidInput, match=r"\[documents\]"):
         read_document(write(tmp_path, "a.pdf", pdf(TEXT)))
     with pytest.warns(UserWarning, match=r"\[documents\]"):
@@ -166,3 +170,49 @@ def test_reading_imports_no_pytorch(tmp_path):
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("is_repository", [False, True])
+def test_a_folder_follows_its_ignore_files(is_repository, tmp_path, cli):
+    write(tmp_path, ".gitignore", "*")  # above the repository, so not its own
+    files = {".gitignore": "build/\r\n*.key\r\n!open.key\r\n", "src/.gitignore": "/made.py", "~$lock.docx": "x"}
+    files |= {name: f"<{name}>" for name in ("a.key", "open.key", "build/a", "build/b", "src/made.py", "src/own.py")}
+    for name, content in (files | {".git/HEAD": "x"} if is_repository else files).items():
+        write(folder := tmp_path / "in", name, content)
+    (folder / "link").symlink_to("a.key")
+
+    def shown(*arguments):
+        code, out, err = cli("ask", *arguments, "--show-text", "--model", "./nowhere")
+        assert code == 0
+        return re.findall("<(.*)>", out), err
+
+    names, err = shown(folder)
+    assert (names, "Skipped 5 files" in err) == (["open.key", "src/own.py"], True)
+    assert shown(folder, "--exclude", "*.py")[0] == ["open.key"]
+    assert shown(folder, "--no-ignore", "--exclude", "*.key", "--exclude", "src/")[0] == ["build/a", "build/b"]
+    assert shown(folder / "a.key", folder / "build", "--exclude", "*.key")[0] == ["a.key", "build/a", "build/b"]
+    assert "is not a glob" in cli("ask", folder, "--show-text", "--exclude", "{a")[2]
+
+
+def test_a_subfolder_follows_the_rules_of_its_repository(tmp_path):
+    for name, content in {
+        ".git/info/exclude": "b",
+        ".gitignore": "src/a",
+        "src/a": "A",
+        "src/b": "B",
+        "src/c": "C",
+    }.items():
+        write(tmp_path, name, content)
+    assert read_sources([tmp_path / "src"]) == [("c", "C")]
+
+
+def test_showing_the_text_keeps_nothing(tmp_path, cli):
+    write(tmp_path, "in/a.docx", docx(TEXT))
+    assert cli("ask", tmp_path / "in", "--show-text", "--store", tmp_path / "store")[:2] == (0, f"{TEXT}\n")
+    assert not list(tmp_path.glob("store/**/*.memo"))
+
+
+def test_text_from_the_first_converter_is_not_served(tmp_path, memos):
+    key = "converted", "docx", hashlib.sha256(data := docx(TEXT)).hexdigest()
+    memos.put({"text": "Old", "textless_pages": []}, *key)
+    assert read_document(write(tmp_path, "a.docx", data), None, memos) == TEXT

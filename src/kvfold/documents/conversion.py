@@ -1,4 +1,4 @@
-"""Reads one file of any kind: plain text as it is, and PDF, Word and HTML through the converter."""
+"""Reads one file of any kind: plain text as it is, and other formats through the converter."""
 
 import hashlib
 import json
@@ -13,14 +13,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from kvfold.documents.files import MAX_BYTES, NoText, check_size, display_name, read_bytes, text_of
+from kvfold.documents.files import MAX_BYTES, NoText, check_size, display_name, read_bytes, stored_name, text_of
+from kvfold.documents.kinds import kind_by_name
 from kvfold.errors import InvalidInput
+from kvfold.terminal import one_line
 
 MAX_SECONDS = 180
 MAX_MEMORY = 2 << 30
 
-_KINDS = {".pdf": "pdf", ".docx": "docx", ".html": "html", ".htm": "html", ".xhtml": "html"}
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # what Word wraps an encrypted document in, and the format of .doc
+# Part of the key of a converted text in a store. Raise it whenever a converter gives other text than it did.
+_VERSION = "2"
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # what Office wraps an encrypted file in, and its old formats
 _INSTALL = 'the documents extra: pip install ".[documents]" in a clone'
 
 
@@ -31,35 +34,44 @@ class Memo(Protocol):
 
     def put(self, value: Any, *key: str) -> None: ...
 
+    def about(self, document: str) -> "Memo":
+        """The same values. Those that are used through it are listed and removed with that document."""
+
 
 def is_html(path: Path | str) -> bool:
-    return _KINDS.get(Path(path).suffix.lower()) == "html"
+    return kind_by_name(str(path)) == "html"
 
 
 def read_document(path: Path | str, encoding: str | None = None, memory: Memo | None = None) -> str:
     """The text, stripped and never empty. With a `memory`, a file is converted only once."""
-    name, data = display_name(path), read_bytes(path)
-    kind = "pdf" if data.startswith(b"%PDF-") else _KINDS.get(Path(path).suffix.lower())
-    if data.startswith(_COMPOUND_FILE) and (kind == "docx" or Path(path).suffix.lower() == ".doc"):
-        raise InvalidInput(f"{name} is encrypted, or in Word's old format. Save it as .docx with no password.")
+    data = read_bytes(path)
+    return document_text(data, display_name(path), None, encoding, memory and memory.about(stored_name(path)))
+
+
+def document_text(
+    data: bytes, name: str, media_type: str | None = None, encoding: str | None = None, memory: Memo | None = None
+) -> str:
+    """As `read_document`, for a file's bytes. What cannot be read of it is named in warnings."""
+    kind = "pdf" if data.startswith(b"%PDF-") else kind_by_name(name, media_type)
+    if data.startswith(_COMPOUND_FILE) and (kind or name.lower().endswith(".doc")):
+        raise InvalidInput(f"{name} is encrypted, or in an old format. Save it as .{kind or 'docx'} with no password.")
     if kind is None or not data:
         return text_of(data, name, encoding).strip()
     check_size(data, name)
     if kind == "html":
         data = text_of(data, name, encoding or _declared_encoding(data)).encode()
-    if not find_spec("markitdown"):
+    if kind != "ipynb" and not find_spec("pypdfium2" if kind == "pdf" else "anydoc"):
         if kind != "html":
-            raise InvalidInput(f"{name} is a PDF or Word file. Reading it needs {_INSTALL}.")
+            raise InvalidInput(f"Reading {name} needs {_INSTALL}.")
         warnings.warn(f"{name} is read with its tags. Removing them needs {_INSTALL}.", stacklevel=1)
         return data.decode().strip()
-    key = "converted", kind, hashlib.sha256(data).hexdigest()
+    key = "converted", _VERSION, kind, hashlib.sha256(data).hexdigest()
     if not (result := memory and memory.get(*key)):
         result = _convert(kind, data, name)
         if memory:
             memory.put(result, *key)
-    if pages := result["textless_pages"]:
-        listed = ", ".join(map(str, pages[:10])) + ", ..." * (len(pages) > 10)
-        warnings.warn(f"{name} has scanned or blank pages, from which nothing is read: {listed}.", stacklevel=1)
+    for unread in result["unread"]:
+        warnings.warn(f"{name} has {one_line(unread)}.", stacklevel=1)
     return str(result["text"])
 
 
@@ -73,7 +85,7 @@ def _declared_encoding(html: bytes) -> str | None:
 
 
 def _convert(kind: str, data: bytes, name: str) -> dict[str, Any]:
-    program = [sys.executable, "-P", str(Path(__file__).with_name("converter.py"))]
+    program = [sys.executable, "-P", "-m", "kvfold.documents.converters"]
     try:
         done = subprocess.run(
             [*program, kind, str(MAX_MEMORY), str(math.ceil(MAX_SECONDS) + 5)],
@@ -94,7 +106,7 @@ def _convert(kind: str, data: bytes, name: str) -> dict[str, Any]:
         )
     text = re.sub(r"\r\n?|\f", "\n", result["text"]).encode("utf-8", "replace").decode().strip()
     if not re.sub(r"!\[[^\]\[]*\]\([^()]*\)", "", text).strip():
-        kind_of_error = NoText if kind == "html" else InvalidInput
+        kind_of_error = InvalidInput if kind == "pdf" or (result["unread"] and kind != "html") else NoText
         raise kind_of_error(f"{name} has no text: it is scanned, or blank. For a scan, run it through OCR first.")
     if len(text) > MAX_BYTES:
         raise InvalidInput(f"{name} holds more than {MAX_BYTES >> 20} MiB of text, the limit for one file. Split it.")
@@ -102,14 +114,14 @@ def _convert(kind: str, data: bytes, name: str) -> dict[str, Any]:
 
 
 def _explain(name: str, error: str, message: str) -> str:
-    if "password" in (error + message).lower():
+    if "password" in message.lower() or error == "EncryptedError":
         return f"{name} is encrypted. Save a copy with no password."
-    if error in ("ModuleNotFoundError", "ImportError", "MissingDependencyException"):
+    if error in ("ModuleNotFoundError", "ImportError"):
         return f"The converter cannot start ({message}). Reading {name} needs {_INSTALL}."
     if error == "MemoryError":
         return (
             f"Converting {name} needs more than {MAX_MEMORY >> 20:,} MiB of memory, or it is damaged. Save it as text."
         )
-    if error.endswith("LimitExceeded"):
+    if error in ("LimitExceeded", "ResourceLimitError"):
         return f"{name} is too large to convert ({message}). Split it, or save it as text."
     return f"{name} is damaged, or is not what its name says ({message or error}). Copy or export it again."

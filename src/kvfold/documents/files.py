@@ -1,17 +1,21 @@
 """Reads text files as people save them."""
 
+import os
 import re
 import sys
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
+import chardet
+
 from kvfold.errors import InvalidInput
+from kvfold.terminal import one_line
 
 MAX_BYTES = 64 << 20
 STANDARD_INPUT = "-"
 
 _SAMPLE_BYTES = 1 << 16
+_ADVICE = "Name its encoding with --encoding, or save it as UTF-8."
 
 
 class NoText(InvalidInput):
@@ -19,7 +23,12 @@ class NoText(InvalidInput):
 
 
 def display_name(path: Path | str) -> str:
-    return "Standard input" if str(path) == STANDARD_INPUT else str(path)
+    return "Standard input" if str(path) == STANDARD_INPUT else one_line(path)
+
+
+def stored_name(path: Path | str) -> str:
+    """What a store lists the document as."""
+    return "standard input" if str(path) == STANDARD_INPUT else os.path.realpath(path)
 
 
 def read_text(path: Path | str, encoding: str | None = None) -> str:
@@ -35,7 +44,7 @@ def read_bytes(path: Path | str) -> bytes:
         with open(path, "rb") as file:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise InvalidInput(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise InvalidInput(f"Cannot read {one_line(path)}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def check_size(data: bytes, name: str) -> None:
@@ -44,59 +53,37 @@ def check_size(data: bytes, name: str) -> None:
 
 
 def text_of(data: bytes, name: str, encoding: str | None = None) -> str:
-    if len(data) > MAX_BYTES and not _detect(data[:_SAMPLE_BYTES]):
+    if len(data) > MAX_BYTES and not _encoding_of(data[:_SAMPLE_BYTES]):
         raise _binary(name)
     check_size(data, name)
-    text = _decode(data, name, encoding).lstrip("\ufeff").rstrip("\x1a")
+    found = encoding or _encoding_of(data)
+    try:
+        text = data.decode(found or "utf-8").lstrip("\ufeff").rstrip("\x1a")
+    except LookupError as error:
+        raise InvalidInput(f"Unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or shift_jis.") from error
+    except UnicodeError as error:
+        if not _encoding_of(data):
+            raise _binary(name) from error
+        place = f"at byte {getattr(error, 'start', 0):,}"
+        raise InvalidInput(
+            f"{name} is not valid {found} ({place}). It is damaged, or mixes encodings. {_ADVICE}"
+        ) from error
     if "\0" in text or text.startswith("%PDF-"):
         raise _binary(name)
     if not text.strip():
         raise NoText(f"{name} is empty. Give a file with some text in it.")
+    if found and not encoding and not found.lower().startswith("utf") and not data.isascii():
+        # Any bytes are valid in most older encodings, so a wrong guess would go unseen. Only the likeliest is taken.
+        if text != data.decode("cp1252", "replace").rstrip("\x1a"):
+            raise InvalidInput(f"{name} is not valid UTF-8. It looks like {found}. {_ADVICE}")
+        warnings.warn(f"{name} is not UTF-8, so it was read as Windows-1252. --encoding overrides that.", stacklevel=1)
     return re.sub(r"\r\r?\n|\r", "\n", text)
 
 
-def _decode(data: bytes, name: str, encoding: str | None) -> str:
-    try:
-        text = data.decode(encoding or "utf-8")
-        # chardet takes some UTF-8 for binary, such as a coloured log, so it is not asked. UTF-16 has zeros.
-        if encoding or "\0" not in text:
-            return text
-    except LookupError as error:
-        raise InvalidInput(f"Unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or shift_jis.") from error
-    except UnicodeError as error:
-        position = getattr(error, "start", 0)
-    else:
-        position = data.index(0)
-    if not (guess := _detect(data)):
-        raise _binary(name)
-    with suppress(UnicodeError):
-        if not encoding and guess.lower().startswith("utf"):
-            return data.decode(guess)
-        # Any bytes are valid in most older encodings, so a wrong guess would go unseen. Only the likeliest is taken.
-        if not encoding and not _is_damaged_utf8(data) and (text := data.decode(guess)) == data.decode("cp1252"):
-            warnings.warn(
-                f"{name} is not UTF-8, so it was read as Windows-1252. --encoding overrides that.", stacklevel=1
-            )
-            return text
-    likeness = "It is damaged, or mixes encodings." if _is_damaged_utf8(data) else f"It looks like {guess}."
-    raise InvalidInput(
-        f"{name} is not valid {encoding or 'UTF-8'} (at byte {position:,}). {likeness} "
-        "Name its encoding with --encoding, or save it as UTF-8."
-    )
-
-
-def _detect(data: bytes) -> str | None:
-    """None for a binary file."""
-    import chardet  # here, because most files never need it
-
+def _encoding_of(data: bytes) -> str | None:
+    """None if it has many control characters, as a binary file or a coloured log has."""
     era = chardet.EncodingEra.MODERN_WEB
-    return chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True)["encoding"]
-
-
-def _is_damaged_utf8(data: bytes) -> bool:
-    """Whether it has as many characters beyond ASCII that are valid as bytes that are not."""
-    valid = data.decode("utf-8", "ignore")
-    return len(valid) - len(valid.encode("ascii", "ignore")) >= len(data) - len(valid.encode()) > 0
+    return chardet.detect(data, encoding_era=era, max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
 
 
 def _binary(name: str) -> NoText:

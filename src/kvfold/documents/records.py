@@ -24,8 +24,6 @@ _ONE_COLUMN = "\0"  # read_text lets none through
 _LINES_TO_FIND_A_HEADER = 100
 
 _DECODER = json.JSONDecoder()
-# One line; or, if it opens an object whose keys follow, all the lines up to the next object that is no deeper.
-_RECORD = re.compile(r'^(?=([ \t]*+)\S)(?:\1\{.*+(?<!\})\n(?=[ \t]*+["}])(?:.*+\n(?!\1?\{))*+)?.*', re.MULTILINE)
 _VALUE = re.compile(r"[^\s,\ufeff]")
 
 
@@ -80,11 +78,12 @@ def _json_rows(text: str, name: str) -> Iterator[Record]:
                 raise InvalidInput(row.problem)
             yield row
         return
-    # A record at a time, because each of the decoder's errors takes time in proportion to its input.
-    line, counted = 1, 0
-    for record in _RECORD.finditer(text):
-        line, counted = line + text.count("\n", counted, record.start()), record.start()
-        yield from _json_values(record[0], line, name)
+    rows = list(_json_values(text, 1, name))
+    if not any(row.problem for row in rows):
+        yield from rows
+        return
+    for number, line in enumerate(text.split("\n"), 1):  # as JSON Lines, in which a broken row ends with its line
+        yield from _json_values(line, number, name)
 
 
 def _json_values(text: str, line: int, name: str) -> Iterator[Record]:
@@ -101,6 +100,7 @@ def _json_values(text: str, line: int, name: str) -> Iterator[Record]:
             yield Record(line, value)
         else:
             yield Record(line, problem=f'Line {line} of {name} must be a JSON object, such as {{"text": "..."}}.')
+            return
 
 
 def _table_rows(text: str, name: str, expected: Collection[str]) -> Iterator[Record]:

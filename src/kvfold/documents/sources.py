@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kvfold.documents.conversion import Memo, read_document
-from kvfold.documents.files import MAX_BYTES, STANDARD_INPUT, NoText, check_size, display_name, read_bytes
+from kvfold.documents.files import MAX_BYTES, STANDARD_INPUT, NoText, check_size, display_name, read_bytes, stored_name
+from kvfold.documents.folders import IGNORED, MOST_COUNTED, Filter, count_files, walk
 from kvfold.errors import InvalidInput
+from kvfold.terminal import one_line
 
 MAX_FILES = 10_000
 
@@ -35,9 +36,9 @@ def is_image(path: Path | str) -> bool:
 def read_images(paths: Sequence[Path | str]) -> list[Image]:
     images, size = [], 0
     for path in paths:
-        check_size(data := read_bytes(path), str(path))
+        check_size(data := read_bytes(path), one_line(path))
         if (size := size + len(data)) > MAX_BYTES:
-            raise InvalidInput(f"With {path}, the images take more than {MAX_BYTES >> 20} MiB. Give fewer.")
+            raise InvalidInput(f"With {one_line(path)}, the images take more than {MAX_BYTES >> 20} MiB. Give fewer.")
         images.append(Image(str(path), f"image/{_IMAGE_KINDS[Path(path).suffix.lower()]}", data))
     return images
 
@@ -47,16 +48,19 @@ def read_sources(
     encoding: str | None = None,
     report: Callable[[str], object] = len,
     memory: Memo | None = None,
+    wanted: Filter = Filter(),  # noqa: B008
+    by_name: bool = False,
 ) -> list[Source]:
     """In the order given. `report` is told what is skipped in a folder.
 
-    A folder's files come by name. With a `memory`, those that it had when it was last read come first, as they did
-    then, so that a new or changed file leaves the start of the text as it was.
+    A folder's files come by name. With a `memory`, and unless `by_name`, those that it had when it was last read come
+    first, as they did then, so that a new or changed file leaves the start of the text as it was.
     """
     reading, sources = _Reading(encoding, report, memory), []
     for path in paths:
         if str(path) != STANDARD_INPUT and os.path.isdir(path):
-            sources += reading.folder(Path(path))
+            files = reading.folder(Path(path), wanted)
+            sources += _in_earlier_order(files, stored_name(path), memory) if memory and not by_name else files
         else:
             sources.append(Source(Path(display_name(path)).name, reading.file(path)))
     return sources
@@ -82,51 +86,42 @@ class _Reading:
         text = read_document(path, self._encoding, self._memory)
         self._characters += len(text)
         if self._characters > MAX_BYTES:
-            raise InvalidInput(f"With {path}, the files hold more than {MAX_BYTES >> 20} MiB of text. Give fewer.")
+            limit = f"{MAX_BYTES >> 20} MiB"
+            raise InvalidInput(f"With {one_line(path)}, the files hold more than {limit} of text. Give fewer.")
         return text
 
-    def folder(self, folder: Path) -> list[Source]:
-        entries = list(islice(_walk(folder), MAX_FILES + 1))
-        if len(entries) > MAX_FILES:
-            raise InvalidInput(f"{folder} has more than {MAX_FILES:,} files. Give a smaller folder, or name the files.")
-        sources, skipped = [], []
-        for path, reason in entries:
-            if reason:
-                skipped.append(f"{path} is {reason}")
-                continue
-            try:
-                sources.append(Source(path.relative_to(folder).as_posix(), self.file(path)))
-            except NoText as error:
-                skipped.append(str(error).rpartition(". ")[0])  # without the advice
+    def folder(self, folder: Path, wanted: Filter) -> list[Source]:
+        sources, skipped, ignored = [], [], []
+        for path, reason in walk(folder, wanted, MAX_FILES):
+            if reason == IGNORED:
+                ignored.append(path)
+            elif reason:
+                skipped.append(f"{one_line(path)} is {reason}")
+            else:
+                try:
+                    sources.append(Source(one_line(path.relative_to(folder).as_posix()), self.file(path)))
+                except NoText as error:
+                    skipped.append(str(error).rpartition(". ")[0])  # without the advice
         for line in skipped[:_SKIPS_TO_NAME]:
             self._report(f"Skipped: {line}.")
         if len(skipped) > _SKIPS_TO_NAME:
-            self._report(f"Skipped {len(skipped) - _SKIPS_TO_NAME:,} more in {folder}.")
+            self._report(f"Skipped {len(skipped) - _SKIPS_TO_NAME:,} more in {one_line(folder)}.")
+        if count := count_files(ignored):
+            self._report(_say_ignored(folder, ignored, count, wanted))
         if not sources:
-            raise InvalidInput(f"The folder {folder} has no file with text in it.")
-        return _in_earlier_order(sources, folder, self._memory) if self._memory else sources
+            raise InvalidInput(f"The folder {one_line(folder)} has no file with text in it.")
+        return sources
 
 
-def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
-    """Each file by name, with the reason to skip it if there is one."""
-    pending = [folder]
-    while pending:
-        path = pending.pop()
-        try:
-            if path is not folder and path.name.startswith("."):
-                yield path, "hidden"
-            elif not path.is_dir():
-                yield path, None if path.is_file() else "not a regular file"
-            elif path is not folder and path.is_symlink():
-                yield path, "a link to a folder"
-            else:
-                pending += sorted(path.iterdir(), reverse=True)
-        except OSError as error:
-            raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from error
+def _say_ignored(folder: Path, paths: list[Path], count: int, wanted: Filter) -> str:
+    files = f"{count:,}{' or more' * (count == MOST_COUNTED)} file{'s' * (count != 1)}"
+    causes = [".gitignore"] * wanted.follows_ignore_files + ["--exclude"] * bool(wanted.excluded)
+    names = ", ".join(one_line(path.relative_to(folder)) for path in paths[:5]) + ", ..." * (len(paths) > 5)
+    return f"Skipped {files} in {one_line(folder)} because of {' or '.join(causes)}: {names}"
 
 
-def _in_earlier_order(sources: list[Source], folder: Path, memory: Memo) -> list[Source]:
-    key = "order", os.path.realpath(folder)
+def _in_earlier_order(sources: list[Source], folder: str, memory: Memo) -> list[Source]:
+    key, memory = ("order", folder), memory.about(folder)
     by_digest = {hashlib.sha256(ascii(source).encode()).hexdigest()[:16]: source for source in sources}
     earlier = memory.get(*key) or []
     order = [digest for digest in dict.fromkeys([*earlier, *by_digest]) if digest in by_digest]
