@@ -68,12 +68,14 @@ def test_store_labels_and_progress(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize("stdin_is_taken", [False, True])
 def test_the_chat_edits_recalls_helps_and_leaves(stdin_is_taken, tmp_path):
     program = (
-        "import os, sys; from kvfold.cli.chat import Keyboard;"
+        "import os, sys; from kvfold.cli.chat import Chat, Keyboard;"
+        "from kvfold.storage.prefixes.choice import StoreChoice; from types import SimpleNamespace as Any;"
         f"os.dup2(os.open({str(tmp_path / 'answers')!r}, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1);"
         + "os.dup2(os.open(os.devnull, os.O_RDONLY), 0);" * stdin_is_taken
-        + f"[print(x) for x in Keyboard({stdin_is_taken}, True).questions()]"
+        + "chat = Chat(Any(context=None), None, None, lambda turns: Any(answer=print(turns[-1])));"
+        + f"chat.run(Keyboard({stdin_is_taken}, StoreChoice({str(tmp_path / 'store')!r}, None).memos()))"
     )
-    settings = {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path), "TERM": "xterm", "INPUTRC": os.devnull}
+    settings = {"HOME": str(tmp_path), "TERM": "xterm", "INPUTRC": os.devnull}
 
     def chat(*lines):
         child, terminal = pty.fork()

@@ -4,19 +4,20 @@ import base64
 import http.client
 import json
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from kvfold.cli.asking import Dialogue, Manner, Reply, Show
-from kvfold.documents.sources import Image, Source, join_sources
+from kvfold.cli.asking import Documents, Manner, Reply, Show
+from kvfold.documents.sources import Image, join_sources
 from kvfold.errors import InvalidInput, KVFoldError, first_line
 from kvfold.terminal import Trimmed
 from kvfold.text.prompts import chat_about
 
 _SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 10, 600
 _LONGEST_LINE = 1 << 20
+_TOO_LONG = b"context_length_exceeded"
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
@@ -38,13 +39,7 @@ class Server:
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
-        self.model = self._served_model(model)
-
-    def read(
-        self, sources: Sequence[Source], images: Sequence[Image], questions: Sequence[str], manner: Manner
-    ) -> Callable[[], Dialogue]:
-        """The server reads the files with the first question. Returns what starts a dialogue about them."""
-        return lambda: _RemoteDialogue(self, join_sources(sources).strip(), images, manner)
+        self.model, self.context = self._served_model(model)
 
     def events(self, body: dict[str, Any]) -> Generator[Any, None, None]:
         for line in self._lines("/chat/completions", {"model": self.model, "stream": True, **body}):
@@ -56,17 +51,17 @@ class Server:
     def misunderstood(self) -> KVFoldError:
         return KVFoldError(f"{self.url} does not answer as kvfold serve does. Check the address.")
 
-    def _served_model(self, wanted: str | None) -> str:
-        """kvfold serve takes any name, so a wrong one would get another model's answer."""
+    def _served_model(self, wanted: str | None) -> tuple[str, int | None]:
+        """With its context. kvfold serve takes any name, so a wrong one would get another model's answer."""
         listing = b"".join(self._lines("/models"))
         try:
-            names = [str(each["id"]) for each in json.loads(listing)["data"]]
-            chosen = names[0] if wanted is None else wanted
+            names = {str(each["id"]): each.get("max_model_len") for each in json.loads(listing)["data"]}
+            chosen = [*names][0] if wanted is None else wanted  # noqa: RUF015
         except (ValueError, LookupError, TypeError) as error:
             raise self.misunderstood() from error
         if chosen not in names:
             raise InvalidInput(f"The server has {', '.join(names):.200}, and not {wanted}. Leave out --model.")
-        return chosen
+        return chosen, names[chosen] if isinstance(names[chosen], int) else None
 
     def _lines(self, path: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
         kind, host = self._address
@@ -82,7 +77,8 @@ class Server:
                     if response.status == http.client.UNAUTHORIZED:
                         raise InvalidInput("The server wants its API key. Give it in --api-key or KVFOLD_API_KEY.")
                     if response.status != http.client.OK:
-                        cause = _message(response.read(_LONGEST_LINE)) or response.reason
+                        cause = _message(problem := response.read(_LONGEST_LINE)) or response.reason
+                        cause += " Without --server, --in-parts reads a text of any length." * (_TOO_LONG in problem)
                         raise KVFoldError(f"{self.url} refuses the request ({response.status}): {cause}")
                     while line := response.readline(_LONGEST_LINE):
                         yield line
@@ -91,26 +87,30 @@ class Server:
             raise KVFoldError(f"No answer from {self.url}: {cause}. Check that kvfold serve is running.") from error
 
 
-class _RemoteDialogue:
-    def __init__(self, server: Server, document: str, images: Sequence[Image], manner: Manner) -> None:
-        self._server, self._document, self._images, self._manner = server, document, images, manner
-        self._turns: list[str] = []
+class RemoteModel:
+    def __init__(self, server: Server, manner: Manner, may_store: bool) -> None:
+        self._server, self._manner, self._may_store = server, manner, may_store
+        self._documents, self.context = Documents([], [], []), server.context
 
-    def ask(self, question: str, show: Show, show_reasoning: Show) -> Reply:
+    def read(self, documents: Documents) -> None:
+        """The server reads them with the next question."""
+        self._documents = documents
+
+    def ask(self, turns: Sequence[str], show: Show, show_reasoning: Show) -> Reply:
         answer, reasoning = Trimmed(show), Trimmed(show_reasoning)
-        began, times, usage, is_whole = time.perf_counter(), list[float](), dict[str, Any](), False
+        began, times, usage, ending = time.perf_counter(), list[float](), dict[str, Any](), None
         try:
-            with closing(self._server.events(self._body([*self._turns, question]))) as events:
+            with closing(self._server.events(self._body(turns))) as events:
                 for event in events:
                     usage = event.get("usage") or usage
                     for choice in event["choices"]:
-                        delta, is_whole = choice.get("delta") or {}, is_whole or bool(choice.get("finish_reason"))
+                        delta, ending = choice.get("delta") or {}, ending or choice.get("finish_reason")
                         thought, text = delta.get("reasoning_content") or "", delta.get("content") or ""
                         reasoning.add(thought)
                         answer.add(text)
-                        if thought or text or is_whole:
+                        if thought or text or ending:
                             times.append(time.perf_counter())
-            if not is_whole:
+            if not ending:
                 raise KVFoldError("The server stopped before the answer's end. Ask again.")
             count, read = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
             reused = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
@@ -118,19 +118,20 @@ class _RemoteDialogue:
             raise
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._server.misunderstood() from error
-        self._turns += question, answer.text
         speed = (count - 1) / (times[-1] - times[0]) if count > 1 and times[-1] > times[0] else None
         cache, remark = {"prompt_tokens": read, "reused_tokens": reused}, f"{reused:,} of {read:,} prompt tokens reused"
-        return Reply(answer.text, reasoning.text, count, times[0] - began, speed, cache, remark)
+        figures = times[0] - began, speed, cache, remark, read + count
+        return Reply(answer.text, reasoning.text, count, ending == "length", *figures)
 
-    def _body(self, turns: list[str]) -> dict[str, Any]:
-        manner = self._manner
-        images = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in self._images]
+    def _body(self, turns: Sequence[str]) -> dict[str, Any]:
+        manner, documents = self._manner, self._documents
+        images = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in documents.images]
         return {
-            "messages": chat_about(self._document, images, turns, manner.system),
+            "messages": chat_about(join_sources(documents.sources).strip(), images, turns, manner.system),
             "max_tokens": manner.max_new_tokens,
             "chat_template_kwargs": {"enable_thinking": manner.thinking},
             "stream_options": {"include_usage": True},
+            **({"metadata": {"kvfold_documents": documents.paths}} if self._may_store else {"store": False}),
             **manner.sampling,
         }
 

@@ -2,29 +2,34 @@
 
 import sys
 import time
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from kvfold.cli.asking import Dialogue, Manner, Reply, Show
-from kvfold.cli.output import note
-from kvfold.documents.sources import Image, Source, join_sources
+from kvfold.cli.asking import Documents, Manner, Reply, Show
+from kvfold.cli.output import ReadingProgress, note
+from kvfold.documents.parts import Part, cut_into_parts, part_text
+from kvfold.documents.sources import join_sources
+from kvfold.errors import InvalidInput
 from kvfold.hf import loading
 from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.images.prompts import ImagePrompts
-from kvfold.progress import progress_bar
 from kvfold.serving.answers import Answerer
 from kvfold.serving.engine import Engine
+from kvfold.serving.in_parts import answer_in_parts, default_part_tokens, question_for_a_part
 from kvfold.serving.requests import Sampling
 from kvfold.setting import Setting
 from kvfold.sizes import readable_bytes
 from kvfold.storage.prefixes.choice import StoreChoice
 from kvfold.text.prompts import Prompts, check_prompts
 from kvfold.text.replies import sampling_defaults
+from kvfold.text.tokens import encode_text
+
+_TOO_LONG = "A part and the question together are longer than the model's context."
 
 
-class LocalModel(NamedTuple):
+class ModelChoice(NamedTuple):
     name: str
     dtype: str
     device: str
@@ -32,52 +37,127 @@ class LocalModel(NamedTuple):
     setting: Setting
     store: StoreChoice | None
 
-    def read(
-        self, sources: Sequence[Source], images: Sequence[Image], questions: Sequence[str], manner: Manner
-    ) -> Callable[[], Dialogue]:
-        """Loads the model and reads the files. Returns what starts a dialogue about them."""
-        choice = self.store if sources or images else None
-        store, memos = (PrefixStore(*choice), choice.memos()) if choice else (None, None)
+
+class InParts(NamedTuple):
+    tokens: int | None  # None cuts only a text that does not fit
+
+
+class LocalModel:
+    """The weights load when the first documents are known to fit. `resources` closes the engine."""
+
+    def __init__(
+        self,
+        choice: ModelChoice,
+        manner: Manner,
+        questions: Sequence[str],
+        in_parts: InParts | None,
+        resources: ExitStack,
+    ) -> None:
+        self._choice, self._manner, self._questions = choice, manner, questions
+        self._in_parts, self._resources = in_parts, resources
         loading.quieten_transformers()
-        tokenizer = loading.load_tokenizer(self.name)
-        shared = join_sources(sources), loading.load_context_length(self.name), memos, manner.system, manner.thinking
-        prompts = (
-            ImagePrompts(loading.load_processor(self.name), images, *shared) if images else Prompts(tokenizer, *shared)
-        )
-        check_prompts(prompts, sources, questions)
-        model = loading.load_model(self.name, self.dtype, self.device, self.weights, images=bool(images))
-        engine = Engine(model, prompts.tokenizer, self.setting, store, max_bytes=sys.maxsize)
-        answerer, reused = Answerer(engine, prompts), 0
-        weakref.finalize(answerer, engine.close, 0)
-        if choice and store:
-            limit = "" if choice.max_bytes is None else f", up to {readable_bytes(choice.max_bytes)}"
-            note(f"Keeping what is read in {store}{limit}. --no-store turns that off.")
-        if (sources or images) and answerer.prefix:
-            began, tokens = time.perf_counter(), len(answerer.prefix)
-            with progress_bar(True) as bar:
-                task = bar.add_task("Reading tokens", total=tokens)
-                stats = answerer.read(lambda done: bar.update(task, completed=done))
-            engine.flush()
-            seconds, what, reused = time.perf_counter() - began, "files" if images else "text", stats.reused_tokens
-            note(f"Read the {what} in {seconds:.1f} s ({tokens / seconds:,.0f} tokens/s): {stats}")
+        self._tokenizer = loading.load_tokenizer(choice.name)
+        self.context = loading.load_context_length(choice.name)
+        self._engine: Engine | None = None
+        self._sampling, self._sees_images, self._has_named_store = Sampling(), False, False
+        self._answerers: list[Answerer] = []
+        self._parts: list[Part] = []  # none if the text is read whole
+        self._reused = 0
+
+    def read(self, documents: Documents) -> None:
+        if documents.images and self._engine and not self._sees_images:
+            raise InvalidInput("The model was loaded for text only. Start the chat with an image to add others.")
+        parts, prompts = self._plan(documents)
+        engine = self._engine = self._engine or self._start(prompts[0].tokenizer, documents)
+        answerers = [Answerer(engine, each, documents.paths) for each in prompts]
+        reused = self._read(engine, answerers, bool(documents.images)) if documents.paths else 0
+        self._answerers, self._parts, self._reused = answerers, parts, reused
+
+    def ask(self, turns: Sequence[str], show: Show, show_reasoning: Show) -> Reply:
+        options, files = (self._manner.max_new_tokens, self._sampling), None
+        if self._parts:
+            parts = list(zip(self._parts, self._answerers, strict=True))
+            answer, files = answer_in_parts(parts, self._without_documents(), turns, *options, show, show_reasoning)
+        else:
+            answer = self._answerers[0].submit(turns, *options, not self._questions).wait(show, show_reasoning)
+        stats = answer.cache if self._parts else replace(answer.cache, reused_tokens=self._reused)
+        remark = f"{len(self._parts)} parts asked" if self._parts else f"{readable_bytes(stats.nbytes)} held"
+        times = answer.first_token_seconds, answer.tokens_per_second
+        ending = answer.new_tokens, answer.finish_reason == "length"
+        return Reply(answer.text, answer.reasoning, *ending, *times, asdict(stats), remark, answer.tokens_used, files)
+
+    def _plan(self, documents: Documents) -> tuple[list[Part], list[Prompts]]:
+        """Raises if anything is beyond the context."""
+        sources, in_parts = documents.sources, self._in_parts if documents.sources else None
+        if not (in_parts and in_parts.tokens):
+            try:
+                check_prompts(whole := self._prompts(join_sources(sources), documents), sources, self._questions)
+                if not in_parts or len(whole.prefix()) + self._manner.max_new_tokens < (self.context or sys.maxsize):
+                    return [], [whole]
+            except InvalidInput as error:
+                if documents.images or not sources:
+                    raise
+                if not in_parts:
+                    raise InvalidInput(f"{error} --in-parts reads a text of any length, a part at a time.") from error
+        limit = in_parts.tokens or default_part_tokens(self.context)
+        if self.context and limit >= self.context:
+            raise InvalidInput(f"--part-tokens must be less than the model's context of {self.context:,} tokens.")
+        parts = cut_into_parts(sources, lambda text: len(encode_text(self._tokenizer, text)), limit)
+        prompts = [self._prompts(part_text(part), documents) for part in parts]
+        for part, each in zip(parts, prompts, strict=True):
+            try:
+                check_prompts(each, part, [question_for_a_part(max(self._questions, key=len, default="?"), part)])
+            except InvalidInput as error:
+                raise InvalidInput(f"{_TOO_LONG} Shorten it, or lower --part-tokens.") from error
+        return parts, prompts
+
+    def _prompts(self, text: str, documents: Documents | None = None) -> Prompts:
+        store = self._choice.store
+        memos = store.memos().about(documents.paths[0]) if store and documents and documents.paths else None
+        shared = text, self.context, memos, self._manner.system, self._manner.thinking
+        if documents and documents.images:
+            return ImagePrompts(loading.load_processor(self._choice.name), documents.images, *shared)
+        return Prompts(self._tokenizer, *shared)
+
+    def _without_documents(self) -> Answerer:
+        assert self._engine is not None
+        return Answerer(self._engine, self._prompts(""))
+
+    def _start(self, tokenizer: Any, documents: Documents) -> Engine:
+        choice, self._sees_images = self._choice, bool(documents.images)
+        model = loading.load_model(choice.name, choice.dtype, choice.device, choice.weights, images=self._sees_images)
         # As on the server, what is not given is the checkpoint's choice.
-        controls: dict[str, Any] = {**sampling_defaults(model), **manner.sampling}
-        return lambda: _LocalDialogue(answerer, manner.max_new_tokens, Sampling(**controls), not questions, reused)
+        controls: dict[str, Any] = {**sampling_defaults(model), **self._manner.sampling}
+        self._sampling = Sampling(**controls)
+        store = PrefixStore(*choice.store) if choice.store else None
+        # Parts that do not fit in the engine's share of memory wait in the store.
+        max_bytes = None if self._in_parts and store else sys.maxsize
+        engine = Engine(model, tokenizer, choice.setting, store, max_bytes, max_waiting=sys.maxsize)
+        return self._resources.enter_context(engine)
 
-
-class _LocalDialogue:
-    def __init__(self, answerer: Answerer, max_new_tokens: int, sampling: Sampling, is_chat: bool, reused: int) -> None:
-        self._answerer, self._options, self._reused = answerer, (max_new_tokens, sampling, is_chat), reused
-        self._turns: list[str] = []
-
-    def ask(self, question: str, show: Show, show_reasoning: Show) -> Reply:
-        answer = self._answerer.submit([*self._turns, question], *self._options).wait(show, show_reasoning)
-        self._turns += question, answer.text
-        stats, times = (
-            replace(answer.cache, reused_tokens=self._reused),
-            (answer.first_token_seconds, answer.tokens_per_second),
-        )
-        remark = f"{readable_bytes(stats.nbytes)} held"
-        if answer.finish_reason == "length":
-            remark += "; cut short by --max-new-tokens or the context"
-        return Reply(answer.text, answer.reasoning, answer.new_tokens, *times, asdict(stats), remark)
+    def _read(self, engine: Engine, answerers: list[Answerer], has_images: bool) -> int:
+        """Returns how many tokens were reused."""
+        if (store := self._choice.store) and not self._has_named_store:
+            limit = "" if store.max_bytes is None else f", up to {readable_bytes(store.max_bytes)}"
+            note(f"Keeping what is read in {PrefixStore(*store)}{limit}. --no-store turns that off.")
+            self._has_named_store = True
+        if not (tokens := sum(len(each.prefix) for each in answerers)):
+            return 0
+        began, stats = time.perf_counter(), []
+        with ReadingProgress(tokens) as progress:
+            for number, answerer in enumerate(answerers, 1):
+                progress.begin("Reading" + f" part {number} of {len(answerers)}" * (len(answerers) > 1))
+                stats.append(answerer.read(progress.reach))
+                progress.end(len(answerer.prefix), stats[-1].reused_tokens)
+        engine.flush()
+        seconds, reused = time.perf_counter() - began, sum(each.reused_tokens for each in stats)
+        summary, size = str(stats[0]), sum(each.nbytes for each in stats)
+        if len(stats) > 1:
+            kept = sum(x.reused_tokens >= len(each.prefix) - 1 for x, each in zip(stats, answerers, strict=True))
+            summary = f"{len(stats):,} parts ({kept:,} reused), {tokens:,} tokens, {readable_bytes(size)}"
+            summary += f", {reused:,} tokens reused" * bool(reused)
+        what = "files" if has_images else "text"
+        note(f"Read the {what} in {seconds:.1f} s ({tokens / seconds:,.0f} tokens/s): {summary}")
+        if len(stats) > 1 and store and store.max_bytes is not None and size > store.max_bytes:
+            note("The parts take more than the store's limit, so some will be read again. Raise that limit.")
+        return reused

@@ -25,6 +25,7 @@ class Answer(NamedTuple):
     first_token_seconds: float
     tokens_per_second: float | None  # after the first token; None if there was no other
     cache: CacheStats
+    tokens_used: int  # of the context, by the prompt and the answer
 
 
 class Answerer:
@@ -102,5 +103,6 @@ class Answering:
         assert reason is not None
         add(self._parser.finish())
         speed = (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
+        used = event.usage.prompt_tokens + event.usage.new_tokens
         figures = event.usage.new_tokens, reason, times[0] - self._began, speed, event.cache
-        return Answer(texts["answer"].text, texts["reasoning"].text, *figures)
+        return Answer(texts["answer"].text, texts["reasoning"].text, *figures, used)

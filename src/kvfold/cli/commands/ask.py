@@ -5,24 +5,25 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from kvfold.cli import options
-from kvfold.cli.asking import Dialogue, Manner
-from kvfold.cli.chat import Keyboard
+from kvfold.cli.asking import Documents, Manner, Reply, Respondent
+from kvfold.cli.chat import Chat, Keyboard
 from kvfold.cli.output import note, show
-from kvfold.documents.files import STANDARD_INPUT
-from kvfold.errors import InvalidInput, KVFoldError
+from kvfold.documents.conversion import Memo
+from kvfold.documents.files import STANDARD_INPUT, stored_name
+from kvfold.documents.folders import Filter
+from kvfold.documents.kinds import kind_by_name
+from kvfold.documents.sources import is_image, join_sources, read_images, read_sources
+from kvfold.errors import InvalidInput
 from kvfold.serving.requests import GREEDY_BELOW
 from kvfold.storage.prefixes.choice import store_unless_declined
-
-if TYPE_CHECKING:
-    from kvfold.cli.client import Server
-    from kvfold.cli.local import LocalModel
+from kvfold.terminal import one_line
 
 _TOKENS_WITH_THINKING = 4096
 
@@ -35,12 +36,23 @@ def ask(
     context: typer.Context,
     files: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="FILE...", help="Text, PDF, Word, HTML or image files, or folders; - or a pipe is standard input."
-        ),
+        typer.Argument(metavar="FILE...", help="Documents, images or folders; - or a pipe is standard input."),
     ] = None,
     questions: Annotated[
         list[str] | None, typer.Option("--question", "-q", help="Repeat it for more. With none, chat.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option("--exclude", metavar="GLOB", help="Skip these in folders. Repeat it for more.")
+    ] = None,
+    no_ignore: Annotated[bool, typer.Option("--no-ignore", help="Also read what .gitignore files exclude.")] = False,
+    show_text: Annotated[
+        bool, typer.Option("--show-text", help="Print the text that the model would get, and load no model.")
+    ] = False,
+    in_parts: Annotated[
+        bool, typer.Option("--in-parts", help="Read a text that is longer than the context in parts.")
+    ] = False,
+    part_tokens: Annotated[
+        int | None, typer.Option("--part-tokens", min=1, help="The most tokens in a part. Implies --in-parts.")
     ] = None,
     model: options.Model = options.DEFAULT_MODEL,
     server: Annotated[
@@ -90,7 +102,7 @@ def ask(
 ) -> None:
     """Answer questions about a long text, which is read only once."""
     local_flags = options.given_flags(
-        context, "setting_text", *options.PARTS_OF_A_SETTING, "weights", "dtype", "device"
+        context, "setting_text", *options.PARTS_OF_A_SETTING, "weights", "dtype", "device", "in_parts", "part_tokens"
     )
     if server is not None and local_flags:
         context.fail(f"{local_flags[0]} cannot be combined with --server, which runs the model its own way.")
@@ -102,33 +114,68 @@ def ask(
     files = files or ([] if sys.stdin and sys.stdin.isatty() else [STANDARD_INPUT])
     if any(not question.strip() for question in questions or []):
         raise InvalidInput("A question is empty. Give some text after -q.")
-    choice = store_unless_declined(store, no_store)
+    choice, in_parts = store_unless_declined(store, no_store), in_parts or part_tokens is not None
+    memos, wanted = choice.memos() if choice else None, Filter(exclude or (), not no_ignore)
+    memory = _OnlyRecalled(memos) if show_text and memos else memos
 
-    from kvfold.documents.sources import is_image, read_images, read_sources
+    def gather(paths: Sequence[str]) -> Documents:
+        texts, images = [x for x in paths if not is_image(x)], read_images([x for x in paths if is_image(x)])
+        if images and in_parts:
+            raise InvalidInput("--in-parts reads only text. Leave out the images.")
+        sources = read_sources(texts, encoding, note, memory, wanted, by_name=in_parts)
+        return Documents(sources, images, list(map(stored_name, paths)))
 
-    texts, images = [x for x in files if not is_image(x)], read_images([x for x in files if is_image(x)])
-    sources = read_sources(texts, encoding, note, choice.memos() if choice and texts else None)
-    keyboard = None if questions else Keyboard(stdin_is_taken=STANDARD_INPUT in files, keeps_history=not no_store)
+    if show_text and not files:
+        raise InvalidInput("--show-text needs a file, a folder, or text on standard input.")
+    documents = gather(files)
+    if show_text:
+        for image in documents.images:
+            note(f"{one_line(image.name)} is an image, which the model would get as it is.")
+        show(join_sources(documents.sources) + "\n")
+        return
+    keyboard = None if questions else Keyboard(STANDARD_INPUT in files, memos)
 
-    answerer: LocalModel | Server
-    if server is None:
-        with _importing_quickly():
-            setting = options.chosen_setting(context)
+    with ExitStack() as resources:
+        respondent: Respondent
+        if server is None:
+            with _importing_quickly():
+                setting = options.chosen_setting(context)
 
-            from kvfold.cli import local
+                from kvfold.cli import local
 
-        answerer = local.LocalModel(model, dtype, device, weights, setting, choice)
-    else:
-        from kvfold.cli import client
+            kept = choice if files or keyboard else None
+            chosen = local.ModelChoice(model, dtype, device, weights, setting, kept)
+            parts = local.InParts(part_tokens) if in_parts else None
+            respondent = local.LocalModel(chosen, manner, questions or [], parts, resources)
+        else:
+            from kvfold.cli import client
 
-        key = os.environ.get("KVFOLD_API_KEY") if api_key is None else api_key
-        answerer = client.Server(server, key, model if options.given_flags(context, "model") else None)
-    new_dialogue = answerer.read(sources, images, questions or [], manner)
-    if keyboard is not None:
-        _chat(new_dialogue(), keyboard, manner, as_json)
-    for question in questions or []:
-        note(f"\n> {question}")
-        _answer(new_dialogue(), question, manner, as_json)
+            key = os.environ.get("KVFOLD_API_KEY") if api_key is None else api_key
+            reached = client.Server(server, key, model if options.given_flags(context, "model") else None)
+            respondent = client.RemoteModel(reached, manner, may_store=not no_store)
+            if choice and any(kind_by_name(source.name) for source in documents.sources):
+                note(f"Keeping converted text in {one_line(choice.location)}. --no-store turns that off.")
+        respondent.read(documents)
+        if keyboard is not None:
+            Chat(respondent, documents, gather, lambda turns: _answer(respondent, turns, manner, as_json)).run(keyboard)
+        for question in questions or []:
+            note(f"\n> {question}")
+            _answer(respondent, [question], manner, as_json)
+
+
+class _OnlyRecalled(NamedTuple):
+    """To look at a text keeps nothing of it."""
+
+    memory: Memo
+
+    def get(self, *key: str) -> Any:
+        return self.memory.get(*key)
+
+    def put(self, value: Any, *key: str) -> None:
+        pass
+
+    def about(self, document: str) -> Memo:
+        return self
 
 
 @contextmanager
@@ -156,17 +203,7 @@ def _sampling(context: typer.Context) -> dict[str, float]:
     return given | {"temperature": temperature if temperature >= GREEDY_BELOW else 0.0}
 
 
-def _chat(dialogue: Dialogue, keyboard: Keyboard, manner: Manner, as_json: bool) -> None:
-    for question in keyboard.questions():
-        try:
-            _answer(dialogue, question, manner, as_json)
-        except (KVFoldError, KeyboardInterrupt) as error:
-            if not keyboard.is_terminal:
-                raise
-            note(f"error: {error}" if isinstance(error, KVFoldError) else "\nStopped; that turn is forgotten.")
-
-
-def _answer(dialogue: Dialogue, question: str, manner: Manner, as_json: bool) -> None:
+def _answer(respondent: Respondent, turns: Sequence[str], manner: Manner, as_json: bool) -> Reply:
     is_reasoning = False
 
     def show_reasoning(text: str) -> None:
@@ -181,13 +218,22 @@ def _answer(dialogue: Dialogue, question: str, manner: Manner, as_json: bool) ->
         is_reasoning = False
         show(text)
 
-    reply = dialogue.ask(question, *((len, len) if as_json else (show_answer, show_reasoning)))
+    reply = respondent.ask(turns, *((len, len) if as_json else (show_answer, show_reasoning)))
     if as_json:
-        reasoning = {"reasoning": reply.reasoning} if reply.reasoning or manner.thinking else {}
-        figures = {"new_tokens": reply.new_tokens, "tokens_per_second": reply.tokens_per_second, "cache": reply.cache}
-        show(json.dumps({"question": question, "answer": reply.answer, **reasoning, **figures}))
+        record: dict[str, Any] = {"question": turns[-1], "answer": reply.answer}
+        record |= {"reasoning": reply.reasoning} if reply.reasoning or manner.thinking else {}
+        record |= {} if reply.files is None else {"files": reply.files}
+        record |= {"finish_reason": "length" if reply.is_cut_short else "stop", "new_tokens": reply.new_tokens}
+        show(json.dumps(record | {"tokens_per_second": reply.tokens_per_second, "cache": reply.cache}))
+    elif reply.files:
+        show(f"\n\nSources: {', '.join(reply.files)}")
     show("\n")
     if reply.reasoning and not reply.answer:
         note("The model stopped before it had finished thinking. Raise --max-new-tokens to get its answer.")
+    elif reply.is_cut_short and reply.new_tokens < manner.max_new_tokens:
+        note("The answer was cut short, because the model's context is full.")
+    elif reply.is_cut_short:
+        note("The answer was cut short. Raise --max-new-tokens to get the rest.")
     rate = "" if reply.tokens_per_second is None else f" at {reply.tokens_per_second:.1f} tokens/s"
     note(f"[{reply.new_tokens} tokens{rate}, the first after {reply.first_token_seconds:.2f} s; {reply.cache_remark}]")
+    return reply
