@@ -22,7 +22,15 @@ from kvfold.pages import Counts
 from kvfold.policies import Policy, ThinK
 from kvfold.storage.container import START_BYTES, Contents, header_end, parse, require, serialise
 from kvfold.storage.files import read_file, write_file
-from kvfold.storage.histories import add_layer, describe_history, read_clipped, read_geometry, read_layer, read_recent
+from kvfold.storage.histories import (
+    add_layer,
+    add_recent,
+    describe_history,
+    read_clipped,
+    read_geometry,
+    read_layer,
+    read_recent,
+)
 from kvfold.storage.policies import describe_policy
 from kvfold.storage.projections import MATRICES, checked_projection
 
@@ -107,14 +115,19 @@ def read_settings(contents: Contents, model: Architecture, pools: Pools, evict: 
 
 
 def add_rows(contents: Contents, settings: Settings, rows: Rows, held_elsewhere: Collection[int] = ()) -> None:
-    """Nothing may be pending. Of the layers that are `held_elsewhere`, only the recent tokens are added."""
+    """Nothing may be pending. Of one row's layers that are `held_elsewhere`, only the recent tokens are added."""
     sequences, descriptions = rows.sequences, dict[int, Any]()
-    by_layer, clipped = [sequence.by_layer() for sequence in sequences], sum(x.clipped for x in sequences)
+    clipped = sum(x.clipped for x in sequences)
+    own = [x._replace(histories=tuple(h for h in x.histories if h.layers[0] not in held_elsewhere)) for x in sequences]
+    by_layer, histories = [sequence.by_layer() for sequence in own], dict[int, History]()
     for layer in by_layer[0] if sequences else ():
-        add_layer(
-            contents, f"layers.{layer}", [each[layer] for each in by_layer], settings.pools, layer in held_elsewhere
-        )
-        descriptions[layer], clipped = describe_history(by_layer[0][layer], clipped), 0
+        add_layer(contents, f"layers.{layer}", [each[layer] for each in by_layer], settings.pools)
+        histories[layer] = by_layer[0][layer]
+    for history in (h for x in sequences for h in x.histories if h.layers[0] in held_elsewhere):
+        add_recent(contents, history)
+        histories |= dict.fromkeys(history.layers, history)
+    for layer, history in sorted(histories.items()):
+        descriptions[layer], clipped = describe_history(history, clipped), 0
     if recurrents := [sequence.recurrent for sequence in sequences if sequence.recurrent]:
         marks = {kind: [snapshot.mark for snapshot in getattr(recurrents[0], kind)] for kind in _SNAPSHOT_KINDS}
         descriptions |= dict.fromkeys(settings.model.recurrent, marks)

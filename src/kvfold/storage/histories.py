@@ -1,9 +1,11 @@
 """A layer's history, to and from the tensors of a file."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.cache.history import History, Records, Turn
@@ -46,7 +48,7 @@ def read_clipped(description: Any) -> int:
     return whole_number("clipped_values", description["clipped_values"], 0, 2**62)
 
 
-def add_layer(contents: Contents, name: str, rows: list[History], pools: Pools, recent_only: bool = False) -> None:
+def add_layer(contents: Contents, name: str, rows: list[History], pools: Pools) -> None:
     """`rows` are one layer's history in each sequence."""
     biased = [
         any(row.spec.body.memory.layout.biases for row in rows),
@@ -56,8 +58,6 @@ def add_layer(contents: Contents, name: str, rows: list[History], pools: Pools, 
         rows = [row.in_spec(row.spec.with_biases(pools, *biased)) for row in rows]
         contents.add(f"{name}.has_biases", np.array(biased, np.uint8))
     _add_segment(contents, f"{name}.recent", [row.recent for row in rows])
-    if recent_only:
-        return
     if len({row.spec.body.memory.layout for row in rows}) > 1:
         raise InvalidInput("Only some rows have had their keys pruned. Give every row a token before saving.")
     if any(row.turn for row in rows):
@@ -74,6 +74,22 @@ def add_layer(contents: Contents, name: str, rows: list[History], pools: Pools, 
         if record is not None:
             contents.add(f"{name}.{part}.values", record.flat)
             contents.add(f"{name}.{part}.lengths", record.lengths)
+
+
+def add_recent(contents: Contents, history: History) -> None:
+    """Only the recent tokens of layers that hold every token. All at once, which takes a fraction of the calls."""
+    recent = history.recent
+    if recent.longest:
+        fill = page_fill(recent.lengths, recent.pool.allocator.page_tokens)
+        pages = clean_pages(recent.pool, recent.table.ids[:, : fill.shape[1]].ravel(), fill.ravel()).unflatten(
+            0, fill.shape
+        )
+    for layer in history.layers:
+        name, streams = f"layers.{layer}.recent", history.streams_of(layer)
+        contents.add(f"{name}.lengths", recent.lengths[streams])
+        if recent.longest:
+            contents.add(f"{name}.table", np.arange(fill[streams].size, dtype=np.int32).reshape(fill[streams].shape))
+            contents.add(f"{name}.pages", pages[streams].flatten(0, 1))
 
 
 def read_layer(
@@ -142,23 +158,30 @@ def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
 
 
 def zero_unused(layout: Layout, pages: Tensor, filled: Counts) -> Tensor:
-    planes, used = (layout.keys, layout.values), np.zeros(layout.page_bytes, np.bool_)
-    for plane in planes:
-        for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale, layout.biases)):
-            used[part] = True
-    pages.numpy()[:, ~used] = 0
-    is_padded = any(plane.padded_width != plane.width for plane in planes)
-    if len(partial := np.flatnonzero(is_padded | (filled < layout.page_tokens))):
-        some, unused = pages[partial], torch.from_numpy(~first(filled[partial], layout.page_tokens))
-        for plane in planes:
-            coded = unpack(plane, some)
-            codes, scales = coded.codes, coded.scales
-            scales = None if scales is None else raw_bits(scales).masked_fill(unused, 0)
-            pack(plane, Coded(codes.masked_fill(unused[..., None], 0), scales), some)
-        if (biases := biases_of(layout, some)) is not None:
-            biases.masked_fill_(unused, 0.0)
-        pages[partial] = some
+    """With NumPy, which starts no threads: the server's store is written while the model has all the cores."""
+    data = pages.numpy()
+    data &= _used_bits(layout, layout.page_tokens)
+    for tokens in np.unique(filled[filled < layout.page_tokens]).tolist():
+        data[filled == tokens] &= _used_bits(layout, tokens)
     return pages
+
+
+@lru_cache(1024)
+def _used_bits(layout: Layout, tokens: int) -> NDArray[np.uint8]:
+    """A page in which just the bits that so many tokens use are set."""
+    page, unused = torch.zeros(1, layout.page_bytes, dtype=torch.uint8, device="cpu"), slice(tokens, None)
+    for plane in (layout.keys, layout.values):
+        for part in filter(None, (plane.codes, plane.scales, plane.centre, plane.page_scale, layout.biases)):
+            page[:, part] = 0xFF
+        coded = unpack(plane, page)
+        codes, scales = coded.codes.clone(), None if coded.scales is None else raw_bits(coded.scales).clone()
+        for values in (codes, scales):
+            if values is not None:
+                values[:, unused] = 0
+        pack(plane, Coded(codes, scales), page)
+    if (biases := biases_of(layout, page)) is not None:
+        biases[:, unused] = 0
+    return page.numpy()[0]
 
 
 def page_fill(lengths: Counts, page_tokens: int) -> Counts:
