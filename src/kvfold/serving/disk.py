@@ -1,5 +1,6 @@
 """The prefix cache's loads and saves, in threads of their own so that no step waits for the store."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,7 +20,8 @@ _LONGEST_BACKLOG = 256
 class Disk:
     def __init__(self, prefixes: PrefixCache, files: PrefixFiles) -> None:
         self._prefixes, self._files = prefixes, files
-        self._reader, self._writer = ThreadPoolExecutor(1, "kvfold-load"), ThreadPoolExecutor(1, "kvfold-save")
+        self._reader = ThreadPoolExecutor(1, "kvfold-load")
+        self._writer = ThreadPoolExecutor(1, "kvfold-save", _work_alone)
         self._lock = threading.Lock()
         self._backlog: dict[tuple[Key, bytes], tuple[Sequence, set[str]]] = {}  # with the names of its documents
         self._writing: Sequence | None = None
@@ -96,3 +98,13 @@ class Disk:
                 self._prefixes.save(name[0], self._writing, names=documents)
             except Exception as error:
                 self._files.warn("written", repr(error))
+
+
+def _work_alone() -> None:
+    """Or this thread gets OpenMP threads of its own, which spin on the model's cores after each copy of pages.
+
+    torch.set_num_threads would change the count for later threads too.
+    """
+    torch.get_num_threads()  # PyTorch sets a thread's count at its first use
+    with suppress(AttributeError):
+        ctypes.CDLL(None).omp_set_num_threads(1)
