@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import sys
 
@@ -286,6 +287,28 @@ def test_other_answers_are_dropped_only_when_asked_and_once_the_job_runs(batch, 
     assert (batch(ROWS[:2], "--redo")[1], batches) == (first[:2], [])
     assert batch(ROWS[:3], "--redo", "--format", "int8")[0] == 0
     assert sum(batches) == 3
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_the_answers_of_a_model_that_was_retrained_are_not_done(batch, batches, tmp_path, is_released):
+    folder, output = save_chat_model(tmp_path / "model"), tmp_path / "out.jsonl"
+
+    def answer(*options):
+        if is_released and output.exists():  # its keys had no stamp
+            written = output.stat().st_mtime
+            write_jobs(output, [record | {"key": record["key"][:24]} for record in read_results(output)])
+            os.utime(output, (written, written))
+        batches.clear()
+        return batch(ROWS[:2], "--model", folder, *options)
+
+    first = answer()[1]
+    assert (answer()[1], batches) == (first, [])
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.weight.data = model.lm_head.weight.data.roll(1, 0)
+    model.save_pretrained(folder)
+    assert "before the model's files changed" in answer()[2]
+    assert [x["answer"] for x in answer("--redo")[1]] != [x["answer"] for x in first]
+    assert sum(batches) == 2
 
 
 def test_an_old_answer_about_a_mistyped_path_becomes_an_error(tmp_path):

@@ -20,7 +20,7 @@ LAST_FIELDS = ("answer", "new_tokens", "finish_reason", "error", "key")
 _WAY_OUT = "Choose another --output, or delete it to start again."
 
 _LINE_START = b'{"row": '
-_KEY = re.compile(r"[0-9a-f]{24}")
+_KEY = re.compile(r"[0-9a-f]{24}([0-9a-f]{8})?")
 # A spreadsheet runs a cell that starts so, unless an apostrophe comes first. Apostrophes that were there already get
 # one more, so that taking one away restores any text. A plain negative number is left as it is.
 _FORMULA = re.compile(r"'*(?!-\d+(\.\d+)?\Z)([\t\r]|\s*[-=+@\uff0b\uff0d\uff1d\uff20])")

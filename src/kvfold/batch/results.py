@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -13,22 +13,44 @@ from kvfold.batch.jobs import BatchJob
 from kvfold.batch.outputs import FIRST_FIELDS, LAST_FIELDS, Csv, JsonLines, Record, cell_text, read_records
 from kvfold.errors import InvalidInput
 from kvfold.storage.files import write_file
+from kvfold.storage.migrations import ROW_KEY_CHARACTERS, batch_outcome, batch_record
 
 Outcome = dict[str, Any]  # an answer, its count of tokens and why it ended, or an error
+
+
+class ModelStamp(NamedTuple):
+    stamp: str  # of the contents of its files
+    changed: float | None  # when they last were, if they are the user's own
 
 
 class Results:
     """One record for each row. Records are appended as answers come, and put in the rows' order at the end."""
 
-    def __init__(self, path: Path, jobs: Sequence[BatchJob], is_csv: bool, redo: bool) -> None:
+    def __init__(
+        self, path: Path, jobs: Sequence[BatchJob], is_csv: bool, redo: bool, model: ModelStamp | None
+    ) -> None:
         self._path, self._jobs = path, jobs
         self._names = _output_names(dict.fromkeys(name for job in jobs for name in job.others))
         self._format = Csv(list(self._names.values())) if is_csv else JsonLines()
         records, keys = list(read_records(path)), {job.key for job in jobs}
-        # Errors are left out, so that their rows are tried again.
-        answered = [record for record in records if "answer" in record]
-        self.outcomes = {record["key"]: _outcome_of(record) for record in answered if record["key"] in keys}
-        self.outdated = [record for record in answered if record["key"] not in keys]
+        if model is not None and records:
+            written = path.stat().st_mtime
+            records = [batch_record(record, written, *model) for record in records]
+        self._stamp = model.stamp if model else ""
+        self.outcomes: dict[str, Outcome] = {}
+        self.outdated: list[Record] = []
+        self._stamps: dict[str, str] = {}  # of the answers that were there already
+        for record in (record for record in records if "answer" in record):  # rows with errors are tried again
+            key, stamp = record["key"][:ROW_KEY_CHARACTERS], record["key"][ROW_KEY_CHARACTERS:]
+            if key in keys and (stamp == self._stamp or not (stamp and model)):
+                self.outcomes[key], self._stamps[key] = batch_outcome(record), stamp
+            else:
+                self.outdated.append(record)
+        if not redo and (earlier := sum(record["key"][:ROW_KEY_CHARACTERS] in keys for record in self.outdated)):
+            raise InvalidInput(
+                f"{path} holds answers ({earlier:,}) from before the model's files changed. Choose another --output, "
+                "or pass --redo to answer those rows again."
+            )
         if not redo and (strangers := self._not_from_edits(records)):
             raise InvalidInput(
                 f"{path} holds answers ({strangers:,}) for other questions, documents or settings. Choose another "
@@ -57,15 +79,15 @@ class Results:
 
     def _record(self, job: BatchJob, outcome: Outcome) -> Record:
         others = {self._names[name]: value for name, value in job.others.items()}
-        return {"row": job.row, "id": job.id, "question": job.question, **others, **outcome, "key": job.key}
+        key = job.key + self._stamps.get(job.key, self._stamp)
+        return {"row": job.row, "id": job.id, "question": job.question, **others, **outcome, "key": key}
 
     def _not_from_edits(self, records: list[Record]) -> int:
         """How many outdated answers cannot be traced to a row that was edited."""
         misread = {job.misread_key for job in self._jobs}
-        outdated = [record for record in self.outdated if record["key"] not in misread]
-        if (
-            not self.outcomes
-        ):  # only an answer that still matches shows that this is the same job, with the same settings
+        outdated = [record for record in self.outdated if record["key"][:ROW_KEY_CHARACTERS] not in misread]
+        # Only an answer that still matches shows that this is the same job, with the same settings.
+        if not self.outcomes:
             return len(outdated)
         waiting = [job for job in self._jobs if job.key not in self.outcomes and not job.problem]
         ids = {cell_text(job.id) for job in waiting}
@@ -75,13 +97,6 @@ class Results:
         rows = {str(job.row) for job in waiting if job.id is None and is_aligned}
         labels = ((cell_text(record.get("id")), cell_text(record.get("row"))) for record in outdated)
         return sum(label not in ids if label else row not in rows for label, row in labels)
-
-
-def _outcome_of(record: Record) -> Outcome:
-    """A `finish_reason` before the answer is a field that an earlier release copied from the job file."""
-    outcome = {"answer": record["answer"], "new_tokens": record.get("new_tokens")}
-    own = list(record)[list(record).index("answer") :]
-    return outcome | {"finish_reason": record["finish_reason"]} if "finish_reason" in own else outcome
 
 
 def _output_names(names: Iterable[str]) -> dict[str, str]:
@@ -97,7 +112,9 @@ def _output_names(names: Iterable[str]) -> dict[str, str]:
 
 
 @contextmanager
-def open_results(output: Path | str, jobs: Sequence[BatchJob], redo: bool = False) -> Iterator[Results]:
+def open_results(
+    output: Path | str, jobs: Sequence[BatchJob], redo: bool = False, model: ModelStamp | None = None
+) -> Iterator[Results]:
     path = Path(os.path.realpath(os.path.expanduser(output)))
     if str(output) == "-" or (os.path.exists(output) and not os.path.isfile(output)):
         raise InvalidInput(f"--output must be a regular file, from which the job can resume, and {output} is not.")
@@ -109,7 +126,7 @@ def open_results(output: Path | str, jobs: Sequence[BatchJob], redo: bool = Fals
     except OSError as error:
         raise InvalidInput(f"Cannot write {output}: {error.strerror}. Choose another --output.") from error
     with held:
-        results = Results(path, jobs, Path(output).suffix.lower() == ".csv", redo)
+        results = Results(path, jobs, Path(output).suffix.lower() == ".csv", redo, model)
         results.rewrite()
         yield results
         results.finish()

@@ -20,6 +20,7 @@ from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.overrides import own_forward
 from kvfold.hf.hooks import only_watches
 from kvfold.hf.model import outer_model, text_config
+from kvfold.storage import migrations
 from kvfold.storage.cache_file import add_settings
 from kvfold.storage.container import Contents, bytes_of
 
@@ -80,17 +81,13 @@ def describe_wrapper(model: PreTrainedModel) -> str:
 def model_difference(saved: Any, model: nn.Module, version: int) -> str | None:
     """Keys that only one config has are passed over, because transformers adds some with each release."""
     now = describe_model(model)
-    if version == 1 and saved["weights"] != now["weights"]:
-        now = describe_model(model, with_idle_adapters=True)
+    saved = migrations.saved_model(saved, version, now, lambda: describe_model(model, with_idle_adapters=True))
     for key in sorted(now["config"].keys() & saved["config"].keys()):
         if digest_json(was := saved["config"][key]) != digest_json(value := now["config"][key]):
             return f"its {key} was {was!r:.200}, and this one's is {value!r:.200}"
     if saved["weights"] != now["weights"]:
         return "its weights or their dtype differ"
-    # Earlier releases did not record hooks.
-    if (version > 1 and saved.get("arithmetic") != now.get("arithmetic")) or saved.get("hooks", now["hooks"]) != now[
-        "hooks"
-    ]:
+    if any(saved.get(part) != now.get(part) for part in ("arithmetic", "hooks")):
         return "its layers are quantised, hooked or replaced in another way"
     return "its active adapters differ" if saved["adapters"] != now["adapters"] else None
 

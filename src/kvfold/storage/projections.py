@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvfold.cache.projection import LayerProjection, Projections
 from kvfold.errors import InvalidInput
+from kvfold.storage.migrations import has_checksum
 
 FILE_NAME = "latent.safetensors"
 _KIND, _VERSION = "latent", "2"  # version 1 has no checksum
@@ -39,7 +40,7 @@ def load_projections(location: Path | str) -> Projections:
                 raise ValueError("it is another kind of file, or is from a newer kvfold")
             # Copies, because a mapped file could change after its checksum was taken.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if (metadata["version"] != "1" or "checksum" in metadata) and metadata.get("checksum") != _checksum(tensors):
+        if has_checksum(metadata) and metadata.get("checksum") != _checksum(tensors):
             raise ValueError("it was altered or damaged, and does not match its checksum")
         return {
             layer: checked_projection(*(tensors[f"layers.{layer}.{name}"] for name in (*MATRICES, "key_rank")))

@@ -49,6 +49,7 @@ def batch(
     """Answer many questions about many documents. Run it again to resume."""
     from kvfold.batch.jobs import read_jobs
     from kvfold.batch.results import open_results
+    from kvfold.batch.stamps import stamp_model
     from kvfold.storage.prefixes.choice import store_unless_declined
 
     if workers is not None and ray is None:
@@ -61,7 +62,7 @@ def batch(
     # Without --weights, a row's key is the one that earlier releases wrote.
     basis = [model, str(setting), dtype, max_new_tokens, *([weights] if weights else [])]
     jobs = read_jobs(file, encoding, basis, note, choice.memos() if choice else None)
-    with open_results(output, jobs, redo) as results:
+    with open_results(output, jobs, redo, stamp_model(model, setting.latent)) as results:
         from kvfold.batch.run import run_jobs
         from kvfold.batch.worker import Recipe
         from kvfold.hf.caching.prefix_store import PrefixStore
@@ -69,7 +70,9 @@ def batch(
         if resumed := len(results.outcomes):
             note(f"Resuming: {resumed:,} of {len(jobs):,} rows have their answers.")
         if results.outdated:
-            note(f"Dropping the answers ({len(results.outdated):,}) of rows that were changed or removed.")
+            note(
+                f"Dropping the answers ({len(results.outdated):,}) of an earlier model, or of changed or removed rows."
+            )
         if choice:
             note(f"Keeping what is read in {PrefixStore(*choice)}. --no-store turns that off.")
         recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice, weights)
