@@ -53,15 +53,13 @@ def padded_rows():
 
 def run_batch(main, folder, output):
     """The output's keys cover the model's name, so it has one that is no path."""
+    from kvfold.models.files.sources import find_source
+
     model = Path(save_chat_model(folder / "model"))
     fixed(hf.AutoModelForCausalLM.from_pretrained(model)).save_pretrained(model)
     (jobs := folder / "jobs.jsonl").write_text("".join(json.dumps(job) + "\n" for job in JOBS))
 
-    def from_folder(kind):
-        load = kind.from_pretrained
-        return mock.patch.object(kind, "from_pretrained", lambda _, **options: load(model, **options))
-
-    with from_folder(hf.AutoModelForCausalLM), from_folder(hf.AutoTokenizer), from_folder(hf.AutoConfig):
+    with mock.patch("kvfold.models.files.sources._repository", return_value=find_source(str(model))):
         arguments = ["--model", "sample/chat", "--format", "int4", "--max-new-tokens", "4", "--no-store", "--json"]
         return main("batch", str(jobs), "--output", str(output), *arguments)
 
