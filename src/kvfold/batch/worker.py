@@ -27,6 +27,7 @@ class Recipe:
     device: str
     store: StoreChoice | None
     weights: str | None = None
+    draft: bool = True
 
 
 class Worker:
@@ -39,7 +40,7 @@ class Worker:
         self._model = load_model(recipe.model, recipe.dtype, recipe.device, recipe.weights)
         # Only one document is held at a time, and it may take all the memory that there is.
         limits = dict.fromkeys(("max_bytes", "max_running", "max_waiting"), sys.maxsize)
-        self._engine = Engine(self._model, self._tokenizer, recipe.setting, store, **limits)
+        self._engine = Engine(self._model, self._tokenizer, recipe.setting, store, draft=recipe.draft, **limits)
         self._last: tuple[str, Prompts] | None = None
 
     def answer(self, text: str, questions: Sequence[str], documents: Sequence[str] = ()) -> list[Outcome]:

@@ -51,6 +51,7 @@ Store = Annotated[
     typer.Option("--store", help="A folder or fsspec URL for texts that were read.", show_default="your cache folder"),
 ]
 NoStore = Annotated[bool, typer.Option("--no-store", help="Neither reuse nor store what is read.")]
+NoDraft = Annotated[bool, typer.Option("--no-draft", help="Do not guess tokens ahead. Answers are the same.")]
 Encoding = Annotated[str | None, typer.Option("--encoding", help="Of the input files.", show_default="detected")]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", min=1, help="The longest answer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]

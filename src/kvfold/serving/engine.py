@@ -46,6 +46,7 @@ class Engine:
         max_running: int = 64,
         max_waiting: int = 1024,
         chunk_size: int = 512,
+        draft: bool = True,
     ) -> None:
         sizes = whole_number("max_running", max_running, 1), whole_number("chunk_size", chunk_size, 1)
         self._max_waiting, self._tokenizer = whole_number("max_waiting", max_waiting, 1), tokenizer
@@ -56,7 +57,7 @@ class Engine:
         self._keys = Keys(runner, store is not None)
         self.context_length = runner.context
         self._grammars = GrammarCompiler(tokenizer, runner.vocabulary, runner.end_tokens)
-        self._scheduler, self._lock = Scheduler(runner, self._prefixes, limit, *sizes), threading.Lock()
+        self._scheduler, self._lock = Scheduler(runner, self._prefixes, limit, *sizes, bool(draft)), threading.Lock()
         self._owner, self._numbers = os.getpid(), itertools.count()
         self._thread = threading.Thread(target=self._scheduler.serve, name="kvfold-engine", daemon=True)
         self._thread.start()

@@ -52,6 +52,7 @@ class Holdings:
         if rule.row_bytes:
             counts = (len(feed.ids) // TOKEN_BYTES for feed in feeds)
             needed += rule.row_bytes * sum(1 + min(-(-(x - 1) // rule.interval), rule.capacity(1) - 1) for x in counts)
+            needed += rule.row_bytes * sum(feed.drafting.most or 0 for feed in feeds)
         self._budget.limit = max(self.limit - needed, 0)
         if needed and self._budget.used + needed > self.limit:
             raise OutOfPages

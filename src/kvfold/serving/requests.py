@@ -159,3 +159,5 @@ class EngineStats:
     new_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those

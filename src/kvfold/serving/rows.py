@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.sequence import TOKEN_BYTES, Sequence
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.images.media import MediaPrompt
-from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Feed
+from kvfold.runtime.feed import DOCUMENT_TOKENS, Chunk, Drafting, Feed
 from kvfold.runtime.prefixes import Match, PrefixCache
 from kvfold.runtime.sampler import Sampler, logprobs_of
+from kvfold.serving.drafts import MOST_DRAFTS, Drafter
 from kvfold.serving.grammar import Grammar
 from kvfold.serving.job import Job
 from kvfold.serving.keys import Keys
@@ -65,6 +66,8 @@ class Row:
         self.awaits_grammar = grammar is not None
         self.unreported: tuple[int, Logprob | None] | None = None  # the token that was chosen last
         self.replay: Replay | None = None
+        self._drafter = Drafter()
+        self.drafts: list[int] = []  # in the step that is running
         self.loading: Future[Match | None] | None = None
         self.reset()
 
@@ -153,7 +156,21 @@ class Row:
         self.sequence = (media.placed(found) if media else found) if found else Sequence(self._settings)
         self._plan(match)
 
+    def drafting_feed(self, most: int, least_chance: float) -> Feed:
+        """For a row that decodes: its last token, and up to `most` guesses at the next."""
+        assert self.sequence is not None
+        limit, switch = self.request.max_new_tokens, self._settings.model.rope_switch
+        most = min(most, MOST_DRAFTS if limit is None else limit - len(self._sampler.tokens) - 1)
+        if switch is not None and not self.is_long:
+            most = min(most, switch - self.total)
+        self.drafts = self._drafter.guess(self.ids, most, least_chance)
+        if not self.drafts:
+            return Feed(self.sequence, self.ids[-TOKEN_BYTES:])
+        drafting = Drafting(may_crop=True, most=len(self.drafts), one_by_one=True)
+        return Feed(self.sequence, self.ids[-TOKEN_BYTES:] + encode_ids(self.drafts), drafting=drafting)
+
     def next_feed(self, chunk_size: int) -> Feed:
+        self.drafts = []
         feed = self._next_tokens(chunk_size)
         return feed if self.work.media is None else self.work.media.complete(feed)
 

@@ -16,6 +16,7 @@ from kvfold.hf.attaching.runner import Runner
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.prefixes import PrefixCache
 from kvfold.runtime.sampler import likeliest
+from kvfold.serving.drafts import STEP_TOKENS, least_chance
 from kvfold.serving.job import Job
 from kvfold.serving.memory import Holdings
 from kvfold.serving.places import Places
@@ -41,7 +42,9 @@ _NO_ROOM = (OutOfPages, torch.OutOfMemoryError)
 class Scheduler:
     """Other threads only put into `inbox`, add to `open`, set `is_closing`, and read."""
 
-    def __init__(self, runner: Runner, prefixes: PrefixCache, limit: int, max_running: int, chunk_size: int) -> None:
+    def __init__(
+        self, runner: Runner, prefixes: PrefixCache, limit: int, max_running: int, chunk_size: int, draft: bool
+    ) -> None:
         # A request's first row; a job that was cancelled, paused or resumed; or None, which only wakes the thread.
         self.inbox: SimpleQueue[Row | Job | None] = SimpleQueue()
         self.open: dict[Job, Work] = {}
@@ -50,6 +53,7 @@ class Scheduler:
         self.places = Places(max_running)
         self.memory = Holdings(runner, prefixes, limit, self.places, self.wake)
         self._runner, self._chunk_size, self._turns = runner, chunk_size, 0
+        self._may_draft = draft and not runner.settings.compressed  # a policy acts after each token
 
     def wake(self) -> None:
         self.inbox.put(None)
@@ -141,13 +145,11 @@ class Scheduler:
 
         A chunk is never cut to fit, since in a lossy setting an answer would then depend on the other requests.
         """
-        feeds, reading = dict[Row, Feed](), list[Row]()
-        for row in self.places.running:
-            if row.sequence is not None and not (row.awaits_grammar or row.sequence.pending):
-                if row.length < row.prompted or row.work.media is not None:
-                    reading.append(row)
-                else:
-                    feeds[row] = row.next_feed(self._chunk_size)
+        ready = [x for x in self.places.running if x.sequence and not (x.awaits_grammar or x.sequence.pending)]
+        reading = [row for row in ready if row.length < row.prompted]
+        if self._may_draft and not reading and (feeds := self._drafting_feeds(ready)):
+            return feeds
+        feeds = self._feeds_of([row for row in ready if row not in reading] if reading else ready)
         room, is_first = self._chunk_size * 3 // 2, True
         for row in self._in_turns(reading, lambda row: row.prompted - row.length):
             try:
@@ -159,8 +161,17 @@ class Scheduler:
                 # With `echo`, each token has logits for the whole vocabulary.
                 cost = len(feed.ids) // TOKEN_BYTES * (1 if row.work.scores is None else 3)
                 if cost <= max(room, 1) or is_first:
-                    feeds[row], room, is_first = feed, room - cost, is_first and row.length >= row.prompted
+                    feeds[row], room, is_first = feed, room - cost, False
         return feeds
+
+    def _drafting_feeds(self, rows: list[Row]) -> dict[Row, Feed]:
+        """Empty if drafts would not pay, or might change an answer: only native kernels ignore a step's shape."""
+        feeds, room = dict[Row, Feed](), STEP_TOKENS - len(rows)
+        for row in rows if (chance := least_chance(len(rows))) < 1 else ():
+            feeds[row] = row.drafting_feed(room, chance)
+            room -= len(row.drafts)
+        has_drafts = room < STEP_TOKENS - len(rows)
+        return {} if has_drafts and self._runner.stats(Sequence(self._runner.settings), 0).runner != "native" else feeds
 
     def _step(self, feeds: dict[Row, Feed]) -> None:
         """Makes room until the step succeeds, for the rows that are left. It empties `feeds`, which hold pages."""
@@ -174,7 +185,9 @@ class Scheduler:
             except Exception as error:
                 failure = _bare(error)
             feeds.clear()
-            if isinstance(failure, TooLarge):
+            if any(row.drafts for row in rows):
+                pass  # they are the first thing to give up
+            elif isinstance(failure, TooLarge):
                 self._make_room(failure)
             elif len(rows) == 1:
                 self._fail(rows[0].work, failure)
@@ -189,7 +202,7 @@ class Scheduler:
         best = likeliest(logits)
         for row, place in places.items():
             if row.sequence is not None:
-                self._for_row(self._settle, row, logits, place, best)
+                self._for_row(self._check_drafts if row.drafts else self._settle, row, logits, place, best)
 
     def _feeds_of(self, rows: list[Row]) -> dict[Row, Feed]:
         return {row: row.next_feed(self._chunk_size) for row in rows if row.sequence is not None}
@@ -199,7 +212,7 @@ class Scheduler:
         wanted, places, stop = list[int](), {}, 0
         for row, feed in zip(rows, feeds, strict=True):
             start, stop, first = stop, stop + len(feed.ids) // TOKEN_BYTES, len(wanted)
-            if row.work.scores is not None:
+            if row.drafts or row.work.scores is not None:
                 wanted += range(start, stop)
             elif len(feed.sequence.ids) + len(feed.ids) == len(row.ids):
                 wanted.append(stop - 1)
@@ -208,8 +221,25 @@ class Scheduler:
         logits, sequences = self._runner.run(feeds, wanted or [stop - 1])
         logits = logits.float()
         for row, sequence in zip(rows, sequences, strict=True):
-            row.sequence = _apart(sequence) if sequence.recurrent else sequence
+            row.sequence = _apart(sequence) if sequence.recurrent and not row.drafts else sequence
         return logits, places
+
+    def _check_drafts(self, row: Row, logits: Tensor, place: range, best: list[int | None]) -> None:
+        """Chooses each token as it would with no drafts, and goes on for as long as that is the one that was fed."""
+        assert row.sequence is not None
+        deltas, drafts, row.drafts = list[Delta](), row.drafts, []
+        self.counts.drafted_tokens += len(drafts)
+        for index, draft in zip(place, [*drafts, None], strict=True):
+            row.choose(logits, index, _checked(best[index]))
+            if not row.has_mask(self.wake):
+                break
+            deltas.append(delta := row.report())
+            if delta.token_id != draft or delta.finish_reason is not None:
+                break
+            self.counts.accepted_tokens += 1
+        row.sequence = _apart(row.sequence.crop(row.total - 1))
+        for delta in deltas:
+            self._deliver(row, delta)
 
     def _settle(self, row: Row, logits: Tensor, place: range, best: list[int | None]) -> None:
         """Lets the policies act on the row's step. A replay takes turns of its own, and the logits wait for it."""
@@ -248,8 +278,8 @@ class Scheduler:
         work, length = row.work, row.length
         if length in row.stops:
             self.memory.keep(row)
-        if None in best[place.start : place.stop]:
-            raise UnsupportedModel("The model's logits are not numbers. Try a wider dtype, such as bfloat16.")
+        for index in place:
+            _checked(best[index])
         if work.scores is not None and (scores := row.score(logits[place.start : place.stop])):
             work.job.emit(PromptScores(scores))
         if length < row.total:
@@ -258,7 +288,7 @@ class Scheduler:
         elif row.request.max_new_tokens == 0:
             self._deliver(row, row.cut_short())
         else:
-            row.choose(logits, place[-1], best[place[-1]] or 0)
+            row.choose(logits, place[-1], _checked(best[place[-1]]))
             if not row.awaits_grammar:
                 self._deliver(row, row.report())
 
@@ -335,6 +365,12 @@ class Scheduler:
         self.memory.trim()
         del self.open[work.job]
         work.job.emit(event)
+
+
+def _checked(best: int | None) -> int:
+    if best is None:
+        raise UnsupportedModel("The model's logits are not numbers. Try a wider dtype, such as bfloat16.")
+    return best
 
 
 def _too_large(error: Exception, limit: int) -> TooLarge:

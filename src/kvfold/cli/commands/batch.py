@@ -34,6 +34,7 @@ def batch(
     latent: options.Latent = None,
     store: options.Store = None,
     no_store: options.NoStore = False,
+    no_draft: options.NoDraft = False,
     max_new_tokens: options.MaxNewTokens = 256,
     batch_size: Annotated[int, typer.Option("--batch-size", min=1, help="Questions that decode together.")] = 16,
     ray: Annotated[str | None, typer.Option("--ray", metavar="ADDRESS", help="A Ray cluster to run on.")] = None,
@@ -75,7 +76,7 @@ def batch(
             )
         if choice:
             note(f"Keeping what is read in {PrefixStore(*choice)}. --no-store turns that off.")
-        recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice, weights)
+        recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice, weights, not no_draft)
         run_jobs(jobs, results, recipe, batch_size, ray, workers, note)
     errors = [(job.row, error) for job in jobs if (error := results.outcomes[job.key].get("error"))]
     note(f"Wrote {output}: {len(jobs) - len(errors):,} answered, {len(errors):,} failed.")
