@@ -93,7 +93,7 @@ class Engine:
         rows = []
         for choice in range(request.n):
             own, text = grammar and grammar.copy(), None
-            controls = runner.generation_config, ends, request.min_new_tokens, own and own.mask
+            controls = runner.generation_config, ends, request.min_new_tokens, own.mask if own else None
             sampler = Sampler(request.sampling, request.prompt, choice, *controls)
             if self._tokenizer is not None:
                 options = request.stop, request.skip_special_tokens, request.reasoning

@@ -204,7 +204,7 @@ class Row:
 
     def choose(self, logits: Tensor, row: int, best: int) -> None:
         """Adds the next token. `report` follows, once the grammar has answered."""
-        top, forced = self.request.logprobs, self._text and self._text.forced_token
+        top, forced = self.request.logprobs, self._text.forced_token if self._text else None
         token = self._sampler.choose(logits, row, best) if forced is None else forced
         self._sampler.tokens.append(token)
         self.ids += token.to_bytes(TOKEN_BYTES, sys.byteorder)

@@ -128,7 +128,7 @@ def prefix_cache(
     outer = outer_model(model)
     ends = end_tokens(outer) if outer.can_generate() else frozenset()
     origin = Origin(settings, str(outer.name_or_path), layer_devices(model), ends)
-    return PrefixCache(origin, store and store.files, limit)
+    return PrefixCache(origin, store.files if store else None, limit)
 
 
 def prompt_keys(model: Any, settings: Settings, rows: Tokens, length: int) -> list[str]:
