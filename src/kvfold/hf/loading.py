@@ -23,7 +23,7 @@ from kvfold.hf.files.gguf_file import GgufFile
 from kvfold.hf.model import context_length
 from kvfold.hf.weights.adapters import find_adapter
 from kvfold.hf.weights.quantize import check_weights, quantize_weights
-from kvfold.models.files.room import check_room
+from kvfold.models.files.room import check_room, release_heap
 from kvfold.models.files.shards import read_shards
 from kvfold.models.files.sources import Source, find_source
 from kvfold.models.files.stored import Stored
@@ -68,7 +68,7 @@ def load_tokenizer(name: str) -> Any:
     if adapter := find_adapter(name):
         name = str(adapter.folder) if adapter.has_tokenizer else adapter.base
     if (source := find_source(name)).gguf:
-        return _open_gguf(name, source).tokenizer()
+        return _open_gguf(name, source, with_tokenizer=True).tokenizer()
     with _loading(name, source):
         if _TEKKEN in source.sizes and "tokenizer.json" not in source.sizes:
             tokenizer = convert_tekken_tokenizer(str(source.file(_TEKKEN)), _template(source))
@@ -127,7 +127,9 @@ def load_model(
         model = quantize_weights(model, weights) if weights else model
     else:
         model = _build(name, chosen, target, weights, images)
-    return attach(model.to(target))
+    model = attach(model.to(target))
+    release_heap()
+    return model
 
 
 def _build(name: str, dtype: torch.dtype | None, device: torch.device, weights: str | None, images: bool) -> Any:
@@ -160,9 +162,9 @@ def _base(name: str) -> str:
     return adapter.base if adapter else name
 
 
-def _open_gguf(name: str, source: Source) -> GgufFile:
+def _open_gguf(name: str, source: Source, with_tokenizer: bool = False) -> GgufFile:
     """Before a download, only the size is known. `int4` would leave no less than a quarter of it."""
-    return GgufFile(source.weight_files(lambda size: check_room(name, {None: size / 4}, None, _CPU)))
+    return GgufFile(source.weight_files(lambda size: check_room(name, {None: size / 4}, None, _CPU)), with_tokenizer)
 
 
 def _usual_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:

@@ -20,7 +20,7 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.integrations.gguf.reader import _read_metadata, _read_tensor_table
 
 from kvfold.errors import InvalidInput, KVFoldError, UnsupportedModel, first_line
-from kvfold.hf.files.gguf_tokenizer import STRING_LISTS, build_tokenizer, end_tokens
+from kvfold.hf.files.gguf_tokenizer import build_tokenizer, end_tokens
 from kvfold.models.files.architectures import Header, config_of
 from kvfold.models.files.blocks import FLOATS, Blocks, byte_shape
 from kvfold.models.files.conversion import original_weights
@@ -28,20 +28,21 @@ from kvfold.models.files.stored import Stored, WeightFile, damaged
 
 _LARGEST_HEADER = 48 << 20  # three times that of Gemma 4, with its 262,144 tokens
 _MOST_ENTRIES = 100_000
+_LISTS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 class GgufFile:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], with_tokenizer: bool = False) -> None:
         self.path = paths[0]
-        self.metadata, self.tensors = _read_part(self.path, is_first=True)
+        self.metadata, self.tensors = _read_part(self.path, _LISTS if with_tokenizer else _LISTS[:1])
         if (parts := self.metadata.get("split.count") or 1) != len(paths):
             raise InvalidInput(
                 f"{self.path} says that the model has {parts} parts, and its name says {len(paths)}. Keep the parts "
                 "in one folder, with names that end as in -00001-of-00003.gguf."
             )
         for path in paths[1:]:
-            self.tensors |= _read_part(path, is_first=False)[1]
+            self.tensors |= _read_part(path, None)[1]
 
     def config(self) -> Any:
         with self._blamed():
@@ -97,7 +98,8 @@ class GgufFile:
             raise damaged(self.path, first_line(error)) from error
 
 
-def _read_part(path: Path, is_first: bool) -> tuple[dict[str, Any], dict[str, Blocks]]:
+def _read_part(path: Path, lists: Sequence[str] | None) -> tuple[dict[str, Any], dict[str, Blocks]]:
+    """`lists` names the lists of strings to read. It is None for any part but the first."""
     file = WeightFile(path)
     start = file.read(0, min(file.size, _LARGEST_HEADER)).numpy().tobytes()
     if not start.startswith(b"GGUF"):
@@ -106,7 +108,7 @@ def _read_part(path: Path, is_first: bool) -> tuple[dict[str, Any], dict[str, Bl
             f"{path} is not a folder or a GGUF file. {hint or 'Give the folder of safetensors weights'}."
         )
     try:
-        metadata, entries, end = _parse(start, path, is_first)
+        metadata, entries, end = _parse(start, path, lists)
         data = -(-end // (alignment := metadata.get("general.alignment", 32))) * alignment
     except (struct.error, OverflowError, MemoryError, UnicodeError) as error:
         raise damaged(path, "its header is cut short or damaged") from error
@@ -126,15 +128,15 @@ def _read_part(path: Path, is_first: bool) -> tuple[dict[str, Any], dict[str, Bl
     return metadata, tensors
 
 
-def _parse(start: Any, path: Path, is_first: bool) -> tuple[dict[str, Any], list[Any], int]:
+def _parse(start: Any, path: Path, lists: Sequence[str] | None) -> tuple[dict[str, Any], list[Any], int]:
     version, tensors, settings = struct.unpack_from("<IQQ", start, 4)
     if version in (2, 3) and max(tensors, settings) > _MOST_ENTRIES:
         raise ValueError(f"it claims {tensors:,} tensors and {settings:,} settings")
     added = b""
-    if not is_first:  # transformers insists on an architecture, which only the first part names
+    if lists is None:  # transformers insists on an architecture, which only the first part names
         added = struct.pack("<Q20sIB", 20, b"general.architecture", gguf.GGUFValueType.UINT8, 0)
         start = start[:16] + struct.pack("<Q", settings + 1) + added + start[24:]
-    metadata, count, position = _read_metadata(start, str(path), STRING_LISTS)
+    metadata, count, position = _read_metadata(start, str(path), lists or ())
     entries, end = _read_tensor_table(start, count, position)
     return metadata, entries, end - len(added)
 

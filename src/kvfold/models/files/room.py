@@ -1,5 +1,6 @@
-"""Refuses a model that cannot fit in memory, before its weights are read."""
+"""Refuses a model that cannot fit in memory, before its weights are read, and tidies up after one that does."""
 
+import ctypes
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,6 +27,12 @@ def free_memory(device: torch.device) -> int:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = min(free, torch.cuda.mem_get_info(device)[0] + unused)
     return free
+
+
+def release_heap() -> None:
+    """glibc keeps what was freed while a tokenizer was built and weights were read, which is a few hundred MB."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def check_room(name: str, needs: Mapping[str | None, float], weights: str | None, device: torch.device) -> None:
