@@ -121,12 +121,16 @@ def test_int8_fp8_blocks_and_reordered_groups(tmp_path):
         **{"a.weight": codes.to(torch.int8), "a.weight_scale": scales[:, :1].clone()},
         **{"b.weight": codes.to(torch.float8_e4m3fn), "b.weight_scale_inv": scales[:2, :2].clone()},
         **{"c.weight": codes.to(torch.int8), "c.weight_scale": scales, "c.weight_g_idx": groups},
+        "gate_up_proj": codes.view(2, 20, 96).to(torch.float8_e4m3fn),
+        "gate_up_proj_scale_inv": torch.full((2, 1, 2), 125, dtype=torch.uint8),
     }
     save_file(tensors, tmp_path / "a")
     found = read_shards([tmp_path / "a"], {"quant_method": "fp8", "weight_block_size": [32, 64]})
     tiled = scales[:2, :2].repeat_interleave(32, 0).repeat_interleave(64, 1)[:40, :96]
     assert_close(decode(found["a.weight"].matrices()[0]), codes * scales[:, :1], 0)
     assert_close(decode(found["b.weight"].matrices()[0]), codes * tiled, 0)
+    _, up = found["gate_up_proj"].matrices()
+    assert_close(decode(up._replace(weight=up.weight[1])), codes[30:] / 4, 0)
     assert_close(found["c.weight"].values(), codes * scales[:, groups], 0)
 
 
@@ -209,6 +213,7 @@ def test_checkpoints_that_cannot_load(chat_model, tmp_path):
     assert "its config needs" in refusal(vocab_size=10**12)
     assert "lacks 9 weights" in refusal(num_hidden_layers=3)
     assert "quantised with 'awq'" in refusal(quantization_config={"quant_method": "awq"})
+    assert "RWKV" in refusal(model_type="rwkv")
     assert "rotated" in refusal(quantization_config={"transform_config": {"config_groups": {}}})
 
 

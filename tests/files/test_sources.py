@@ -36,15 +36,15 @@ def repository(monkeypatch, tmp_path):
             (path.parents[2 + file.count("/")] / "refs/main").write_text("a" * 40)
         return str(path)
 
-    def listing(name, recursive):
+    def listing(name, **options):
         if not files:
             raise ConnectionError("no route")
-        return [SimpleNamespace(path=file, size=len(content)) for file, content in files.items()]
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=x, size=len(files[x])) for x in files])
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_tree", listing)
+    monkeypatch.setattr(huggingface_hub, "model_info", listing)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(sources, "_files_on_the_hub", sources._files_on_the_hub.__wrapped__)
+    monkeypatch.setattr(sources, "_ask_the_hub", sources._ask_the_hub.__wrapped__)
     return files
 
 

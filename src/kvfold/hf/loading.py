@@ -71,7 +71,7 @@ def load_tokenizer(name: str) -> Any:
         return _open_gguf(name, source, with_tokenizer=True).tokenizer()
     with _loading(name, source):
         if _TEKKEN in source.sizes and "tokenizer.json" not in source.sizes:
-            tokenizer = convert_tekken_tokenizer(str(source.file(_TEKKEN)), _template(source))
+            tokenizer: Any = convert_tekken_tokenizer(str(source.file(_TEKKEN)), _template(source))
         else:  # mistral-common's tokenizer has no chat template, and does not read markers in text
             tokenizer = AutoTokenizer.from_pretrained(source.place, trust_remote_code=False, mistral_format=False)
         tokenizer.chat_template = tokenizer.chat_template or _template(source)

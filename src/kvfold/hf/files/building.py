@@ -106,7 +106,7 @@ class Blueprint:
     def _plan(self, found: Mapping[str, _Weight], format: str | None) -> dict[str, tuple[list[str], int]]:
         """For each module to replace: its weights' names, and the bits to round them to, or 0 to keep the file's."""
         plan = {}
-        by_identity = {id(self._entries[key]): key for key in reversed(found.keys())}
+        by_identity = {id(self._entries[key]): key for key in found}
         chosen = chosen_modules(self.empty, format or "int8")
         for module, path in self._paths.items():  # Gemma 4 has a second, larger table
             if is_plain_embedding(module) and (weight := found.get(f"{path}.weight")) and weight.stored.matrices:
@@ -126,9 +126,8 @@ class Blueprint:
     def _match(self, tensors: Mapping[str, Stored]) -> dict[str, _Weight]:
         """By the model's own names. It leaves out those that transformers does more to than stack them."""
         rules = get_model_conversion_mapping(self.empty)
-        renamings, converters = (
-            [x for x in rules if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter)
-        )
+        renamings = [x for x in rules if isinstance(x, WeightRenaming)]
+        converters = [x for x in rules if isinstance(x, WeightConverter)]
         found, experts = {}, defaultdict[str, dict[str, list[str]]](lambda: defaultdict(list))
         for name in sorted(tensors, key=dot_natural_key):
             key, pattern = rename_source_key(name, renamings, converters, self.empty.base_model_prefix, self._entries)

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
+from kvfold.errors import UnsupportedModel
 from kvfold.models.files.shards import check_quantization
 from kvfold.storage.checkpoints.reading import CONFIG
 
@@ -17,6 +18,8 @@ def read_config(name: str) -> tuple[Any, dict[str, Any]]:
     for part in (settings, *(x for x in settings.values() if isinstance(x, dict))):
         if (layers := part.get("num_hidden_layers") or 0) > _MOST_LAYERS:  # a config makes lists of that length
             raise ValueError(f"its {CONFIG} claims {layers:,} layers")
+    if settings.get("model_type") == "rwkv":  # on a GPU, its layers fetch a kernel as they are made
+        raise UnsupportedModel("RWKV has no attention, and so no use for a KV cache")
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     quantization = _take_out_code(config)
     check_quantization(quantization)

@@ -47,7 +47,9 @@ class GgufFile:
     def config(self) -> Any:
         with self._blamed():
             ids = {"bos_token_id": "bos", "eos_token_id": "eos"}
-            tokens = {ours: self.metadata.get(f"tokenizer.ggml.{name}_token_id") for ours, name in ids.items()}
+            tokens: dict[str, Any] = {
+                ours: self.metadata.get(f"tokenizer.ggml.{name}_token_id") for ours, name in ids.items()
+            }
             config = AutoConfig.for_model(**config_of(Header(self.metadata, self.tensors)), **tokens, pad_token_id=None)
         config.name_or_path = str(self.path)
         return config

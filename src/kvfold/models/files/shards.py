@@ -128,7 +128,8 @@ def _quantized(name: str, parts: dict[str, Stored], settings: Mapping[str, Any])
     counts = (*scale.shape, 1, 1)[:2] if len(scale.shape) < 2 else scale.shape[-2:]
     rows = size((x[0] for x in tiles), shape[-2], counts[0])
     group = size([*(x[1] for x in tiles), *(x.get("group_size") for x in schemes)], shape[-1], counts[1])
-    return _Scaled(parts, shape, bits, (counts[0], counts[1]), rows, group).stored()
+    is_pair = len(shape) == 3 and "gate_up" in name
+    return _Scaled(parts, shape, bits, (counts[0], counts[1]), rows, group, is_pair).stored()
 
 
 class _Codes(NamedTuple):
@@ -147,6 +148,7 @@ class _Scaled:
     tiles: tuple[int, int]
     rows: int
     group: int
+    is_pair: bool  # the two halves of a stack of experts
 
     def stored(self) -> Stored:
         kind = self.parts["codes"].dtype if "codes" in self.parts else torch.int8
@@ -163,8 +165,9 @@ class _Scaled:
             if zeros.dtype == torch.int32 and "packed" in parts:
                 zeros = self._unpacked(zeros.mT)[..., : self.shape[-2]].mT
             zeros = self._for_each_row(zeros)
-        scales = self._for_each_row((parts.get("scale") or parts["scale_inv"]).values().float())
-        return _Codes(codes[..., : self.shape[-1]], scales, zeros)
+        scales = (parts.get("scale") or parts["scale_inv"]).values()
+        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales  # powers of two
+        return _Codes(codes[..., : self.shape[-1]], self._for_each_row(scales.float()), zeros)
 
     def _unpacked(self, words: Tensor) -> Tensor:
         codes = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
@@ -175,7 +178,14 @@ class _Scaled:
         return tiles.index_select(-2, torch.arange(self.shape[-2]) // self.rows)
 
     def _matrices(self) -> tuple[Matrix, ...]:
-        return (from_codes(*self._read(), bits=self.bits, group=-(-self.group // BLOCK) * BLOCK),)
+        (codes, scales, zeros), group = self._read(), -(-self.group // BLOCK) * BLOCK
+        halves = [slice(self.shape[1] // 2), slice(self.shape[1] // 2, None)] if self.is_pair else [slice(None)]
+        return tuple(
+            from_codes(
+                codes[..., x, :], scales[..., x, :], None if zeros is None else zeros[..., x, :], self.bits, group
+            )
+            for x in halves
+        )
 
     def _values(self) -> Tensor:
         codes, scales, zeros = self._read()
@@ -202,7 +212,7 @@ def _fp4(packed: Stored, scale: Stored, divisor: Stored | None) -> Stored:
 
 
 def _mxfp4_values(blocks: Tensor, exponents: Tensor) -> Tensor:
-    return (torch.tensor(_FP4)[_nibbles(blocks).int()] * (exponents[..., None] - 127.0).exp2()).flatten(-2)
+    return (torch.tensor(_FP4)[_nibbles(blocks).int()] * torch.exp2(exponents[..., None] - 127.0)).flatten(-2)
 
 
 def _widened(shape: tuple[int, ...], bits: float, values: Callable[[], Tensor], name: str) -> Stored:

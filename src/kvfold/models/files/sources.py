@@ -3,9 +3,10 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -19,6 +20,7 @@ _ON_THE_HUB = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?([\w.-]+(?:/
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
 _USUAL_TYPE = "Q4_K_M"
+_LISTING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Source:
 
     def _missing_bytes(self, names: Sequence[str]) -> int:
         files = [hub.hf_hub_download(self.place, name, dry_run=True) for name in names]
-        return sum(file.file_size for file in files if file.will_download)
+        return sum(file.file_size or 0 for file in files if file.will_download)
 
 
 def find_source(name: str) -> Source:
@@ -85,21 +87,23 @@ def find_source(name: str) -> Source:
 
 def _repository(name: str) -> Source:
     """Without a connection, it is what has been downloaded."""
+    if isinstance(listing := _ask_the_hub(name, time.monotonic() // _LISTING_SECONDS), dict):
+        return Source(name, listing, is_remote=True)
     try:
-        return Source(name, _files_on_the_hub(name), is_remote=True)
+        folder = Path(hub.snapshot_download(name, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"Cannot load the model {name}: {listing}. Check its name and your connection.") from error
+    return Source(str(folder), _files_in(folder, "**/*"))
+
+
+@lru_cache(8)
+def _ask_the_hub(name: str, period: float) -> dict[str, int] | str:
+    """The sizes of its files, or why they cannot be had. The parts of one load share an answer."""
+    try:
+        files = hub.model_info(name, files_metadata=True, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT).siblings
     except Exception as error:  # the Hub's client raises many kinds
-        try:
-            folder = Path(hub.snapshot_download(name, allow_patterns=[], local_files_only=True))
-        except (OSError, ValueError):
-            raise InvalidInput(
-                f"Cannot load the model {name}: {first_line(error)}. Check its name and your connection."
-            ) from error
-        return Source(str(folder), _files_in(folder, "**/*"))
-
-
-@cache
-def _files_on_the_hub(name: str) -> dict[str, int]:
-    return {x.path: x.size for x in hub.list_repo_tree(name, recursive=True) if hasattr(x, "size")}
+        return first_line(error)
+    return {file.rfilename: file.size or 0 for file in files or ()}
 
 
 def _files_in(folder: Path, pattern: str) -> dict[str, int]:
