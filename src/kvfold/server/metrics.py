@@ -35,6 +35,8 @@ class Metrics:
             ("prompt_tokens", "Prompt tokens, reused or not.", "prompt_tokens"),
             ("generation_tokens", "New tokens.", "new_tokens"),
             ("num_preemptions", "Times that a running request had to wait for memory.", "preemptions"),
+            ("spec_decode_num_draft_tokens", "Tokens that were guessed ahead.", "drafted_tokens"),
+            ("spec_decode_num_accepted_tokens", "Those of them that were right.", "accepted_tokens"),
             ("request_success", "Requests that were answered.", "finished"),
             ("request_failure", "Requests that failed in the engine.", "failed"),
             ("request_cancelled", "Requests whose client left.", "cancelled"),
