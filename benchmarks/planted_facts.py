@@ -1,6 +1,6 @@
 """How many of ten facts `kvfold ask --in-parts` finds, when they are planted across five parts.
 
-    python benchmarks/planted_facts.py [FLAGS OF ask, such as --model NAME]
+python benchmarks/planted_facts.py [FLAGS OF ask, such as --model NAME]
 """
 
 import json

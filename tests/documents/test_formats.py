@@ -201,6 +201,12 @@ def test_all_that_a_browser_shows():
     ]
 
 
+def test_careless_html():
+    assert text_of("html", "<!-- nothing -->") == ""
+    assert text_of("html", "<font>a<br>" * 400) == "\n".join("a" * 400)
+    assert text_of("html", "<table><form><tr><td>a<td>b</tr></form>Stray</table>") == "Stray\n\n| a | b |"
+
+
 def test_slides_and_chapters_come_in_their_order():
     def box(words, *more):
         return shape(f"<a:p>{slide_run(words)}</a:p>", *more)
@@ -227,6 +233,12 @@ def test_slides_and_chapters_come_in_their_order():
 def test_a_cell_reads_as_it_is_shown(code, value, shown):
     rows = [[inline("a"), f's="1"><f>C1</f><v>{value}</v>']]
     assert text_of("xlsx", xlsx(rows, [code])) == f"## Fees\n\n| a | {shown} |"
+
+
+def test_a_sheet_may_link_to_parts_that_were_never_written():
+    package = zipfile.ZipFile(BytesIO(xlsx([[inline("a")]])))
+    data = archive({name: package.read(name) for name in package.namelist() if "sharedStrings" not in name})
+    assert text_of("xlsx", data) == "## Fees\n\na"
 
 
 def test_notebooks():

@@ -45,6 +45,10 @@ def test_a_table_keeps_its_rows_and_its_empty_cells(values, by_column):
     assert text_of(draw(rows, by_column)) == "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def test_what_is_drawn_from_the_bottom_up_is_read_from_the_top():
+    assert text_of("".join(line(50, 100 + 12 * n, text) for n, text in enumerate(LEFT[::-1]))) == "\n".join(LEFT)
+
+
 def test_a_list_is_not_a_table():
     assert text_of(draw([["1.", "Rent"], ["(a)", "Pets"]], width=40)) == "1. Rent\n(a) Pets"
 
@@ -66,6 +70,10 @@ def test_right_to_left():
     assert text_of(line(300, 700, glyphs), font=font) == sentence
     one_by_one = [line(300 + 6 * glyphs.index(word), 700, word) for word in glyphs.split()]
     assert text_of("".join(one_by_one), font=font) == text_of("".join(one_by_one[::-1]), font=font) == sentence
+    mixed = [glyphs.split()[0], "12", "ab", "cd", glyphs.split()[-1]]
+    places = [300 + 6 * len(" ".join([*mixed[:n], ""])) for n in range(len(mixed))]
+    assert text_of("".join(map(line, places, [700] * 5, mixed)), font=font) == "הנמל ab cd 12 שש"
+    assert text_of(line(300, 700, f"a.txt {glyphs}"), font=font) == f"{sentence} a.txt"
 
 
 def test_raised_and_lowered_text():

@@ -36,6 +36,7 @@ class ModelChoice(NamedTuple):
     weights: str | None
     setting: Setting
     store: StoreChoice | None
+    draft: bool
 
 
 class InParts(NamedTuple):
@@ -132,7 +133,7 @@ class LocalModel:
         store = PrefixStore(*choice.store) if choice.store else None
         # Parts that do not fit in the engine's share of memory wait in the store.
         max_bytes = None if self._in_parts and store else sys.maxsize
-        engine = Engine(model, tokenizer, choice.setting, store, max_bytes, max_waiting=sys.maxsize)
+        engine = Engine(model, tokenizer, choice.setting, store, max_bytes, max_waiting=sys.maxsize, draft=choice.draft)
         return self._resources.enter_context(engine)
 
     def _read(self, engine: Engine, answerers: list[Answerer], has_images: bool) -> int:

@@ -26,6 +26,7 @@ from kvfold.storage.prefixes.choice import store_unless_declined
 from kvfold.terminal import one_line
 
 _TOKENS_WITH_THINKING = 4096
+_LOCAL_FLAGS = "weights", "dtype", "device", "no_draft", "in_parts", "part_tokens"
 
 
 def register(app: typer.Typer) -> None:
@@ -94,6 +95,7 @@ def ask(
     latent: options.Latent = None,
     store: options.Store = None,
     no_store: options.NoStore = False,
+    no_draft: options.NoDraft = False,
     weights: options.Weights = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
@@ -101,9 +103,7 @@ def ask(
     as_json: options.Json = False,
 ) -> None:
     """Answer questions about a long text, which is read only once."""
-    local_flags = options.given_flags(
-        context, "setting_text", *options.PARTS_OF_A_SETTING, "weights", "dtype", "device", "in_parts", "part_tokens"
-    )
+    local_flags = options.given_flags(context, "setting_text", *options.PARTS_OF_A_SETTING, *_LOCAL_FLAGS)
     if server is not None and local_flags:
         context.fail(f"{local_flags[0]} cannot be combined with --server, which runs the model its own way.")
     if server is None and api_key is not None:
@@ -144,7 +144,7 @@ def ask(
                 from kvfold.cli import local
 
             kept = choice if files or keyboard else None
-            chosen = local.ModelChoice(model, dtype, device, weights, setting, kept)
+            chosen = local.ModelChoice(model, dtype, device, weights, setting, kept, not no_draft)
             parts = local.InParts(part_tokens) if in_parts else None
             respondent = local.LocalModel(chosen, manner, questions or [], parts, resources)
         else:

@@ -55,8 +55,10 @@ def as_shown(page: Element, styles: str) -> bytes:
         marks = marks or next((classes[name] for name in element.get("class", "").split() if name in classes), None)
         if marks and element.tag not in ("td", "th", "tr", "img"):
             wrap(element, *marks)
-    for element in page.xpath("//table/form | //tbody/form | //tr/form"):
-        element.tag = "unwrapped"
+    _mend_tables(page)
+    for element in page.xpath("//font | //span | //b | //i | //u"):  # old pages open hundreds, and close none
+        if element.get("class") is None and not re.search("display|decoration", element.get("style", "")):
+            element.tag = "unwrapped"
     etree.strip_tags(page, "unwrapped")
     for element in page.xpath("//ul/*[not(self::li)] | //ol/*[not(self::li)]"):
         if (item := element.getprevious()) is None:
@@ -78,10 +80,31 @@ def _make_well_formed(page: Element) -> None:
         element.attrib.clear()
         element.attrib.update({key: value for key, value in kept.items() if not value.startswith("data:")})
         element.text, element.tail = (text and _NOT_XML.sub(" ", text) for text in (element.text, element.tail))
-    if (body := page.find("body")) is not None:  # a browser also shows what follows the body's end
-        wrap(body, "", body.tail or "")
-        body.tail = None
-        body.extend(list(body.itersiblings()))
+    if (body := page.find("body")) is None:
+        page.append(body := page.makeelement("body"))
+    wrap(body, "", body.tail or "")  # a browser also shows what follows the body's end
+    body.tail = None
+    body.extend(list(body.itersiblings()))
+
+
+def _mend_tables(page: Element) -> None:
+    """As in a browser, rows count whatever encloses them, and what is in no cell goes before the table."""
+    for table in list(page.iter("table")):
+        table.addprevious(strays := page.makeelement("div"))
+        pending = [table]
+        while pending:
+            holder = pending.pop()
+            wrap(strays, "", holder.text or "")
+            for child in list(holder):
+                wrap(strays, "", child.tail or "")
+                child.tail = holder.text = None
+                if child.tag in ("thead", "tbody", "tfoot", "tr"):
+                    pending.append(child)
+                elif child.tag not in ("td", "th", "caption", "table") and child.xpath("tr | td | th"):
+                    child.tag = "unwrapped"
+                    pending.append(child)
+                elif child.tag not in ("td", "th", "caption"):
+                    strays.append(child)
 
 
 def _shift(declarations: str) -> str | None:

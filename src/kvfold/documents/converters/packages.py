@@ -72,7 +72,8 @@ class Package:
         }
 
     def roots(self, name: str, *kinds: str) -> Iterator[Element]:
-        return (self[part] for part in self.related(name, *kinds).values())
+        """Some programs link to parts that they have no need to write."""
+        return (self[part] for part in self.related(name, *kinds).values() if part in self.files)
 
     def resolve(self, name: str, link: str) -> str:
         path = posixpath.normpath(posixpath.join(posixpath.dirname(name), link)).lstrip("/")

@@ -1,7 +1,8 @@
-"""PDF: pdfium finds the words and their places, in the order and the direction in which they are read."""
+"""PDF: pdfium finds the words and their places, in the order in which they are drawn."""
 
 import ctypes
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -11,7 +12,7 @@ import pypdfium2
 from pypdfium2 import raw
 
 from kvfold.documents.converters import notation
-from kvfold.documents.converters.pdf_layout import Word, lay_out
+from kvfold.documents.converters.pdf_layout import RIGHT_TO_LEFT, Word, lay_out
 
 _LARGE_PICTURE = 0.1  # of the page; smaller ones are mostly logos
 _LINE_END_HYPHENS = 0x02, 0xFFFE
@@ -58,7 +59,7 @@ def _page_text(page: Any, form: Any) -> str:
 def _words(page: Any) -> dict[int, list[Word]]:
     """By the number of quarter turns that their direction is anticlockwise from the page's."""
     words: dict[int, list[Word]] = {}
-    matrix, box, x, y = raw.FS_MATRIX(), raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+    matrix, x, y = raw.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
     with closing(page.get_textpage()) as text_page:
         handle = text_page.raw
         for text, first, last, is_spaced in _pieces(handle):
@@ -66,26 +67,39 @@ def _words(page: Any) -> dict[int, list[Word]]:
             turn = round(math.atan2(matrix.b, matrix.a) / (math.pi / 2)) % 4
             size = abs(raw.FPDFText_GetFontSize(handle, first)) * math.hypot(matrix.c, matrix.d)
             raw.FPDFText_GetCharOrigin(handle, first, x, y)
-            edges = []
-            for index in (first, last):
-                raw.FPDFText_GetLooseCharBox(handle, index, box)
-                edges += [_turned(box.left, box.top, turn)[0], _turned(box.right, box.bottom, turn)[0]]
+            edges = [*_extent(handle, first, turn), *_extent(handle, last, turn)]
+            if edges[2] < edges[0] and len(text) == last + 1 - first and not RIGHT_TO_LEFT.search(text):
+                # In a line from right to left, pdfium turns "a.txt" into "txt.a".
+                places = {index: _extent(handle, index, turn) for index in range(first, last + 1)}
+                text = "".join(text[index - first] for index in sorted(places, key=places.__getitem__))
+                edges = [edge for extent in places.values() for edge in extent]
+            if (width := (max(edges) - min(edges)) / len(text)) > 4 * size:  # a bitmap font has a scale of its own
+                size = 2 * width
             word = Word(text, min(edges), max(edges), _turned(x.value, y.value, turn)[1], size or 1.0, is_spaced)
             words.setdefault(turn, []).append(word)
     return words
 
 
+def _extent(handle: Any, index: int, turn: int) -> tuple[float, float]:
+    """Of a character, along its line."""
+    raw.FPDFText_GetLooseCharBox(handle, index, box := raw.FS_RECTF())
+    return ((box.left, box.right), (box.bottom, box.top), (-box.right, -box.left), (-box.top, -box.bottom))[turn]
+
+
 def _pieces(handle: Any) -> Iterator[tuple[str, int, int, bool]]:
     """Characters that are drawn together with no space: their text, first and last index, and if a space precedes."""
     letters: list[str] = []
-    first, owner, is_spaced, count = 0, None, False, raw.FPDFText_CountChars(handle)
+    first, last, owner, is_spaced, count = 0, 0, None, False, raw.FPDFText_CountChars(handle)
     for index in range(count + 1):
         code = raw.FPDFText_GetUnicode(handle, index) if index < count else 32
+        if letters and 0x300 <= code <= 0xFFFF and unicodedata.category(chr(code)) == "Mn":
+            letters.append(chr(code))  # an accent or a vowel point is drawn apart from its letter
+            continue
         is_space = code in (9, 10, 13, 32, 0xA0)
         drawn_by = None if is_space else bytes(raw.FPDFText_GetTextObject(handle, index))
         if letters and drawn_by != owner:
             text = "".join(letters).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            yield text, first, index - 1, is_spaced
+            yield text, first, last, is_spaced
             letters, is_spaced = [], False
         if is_space:
             is_spaced = is_spaced or code not in (10, 13)  # pdfium also breaks the line at some raised text
@@ -97,6 +111,7 @@ def _pieces(handle: Any) -> Iterator[tuple[str, int, int, bool]]:
         elif not 32 < code <= 0x10FFFF or (raw.FPDFText_HasUnicodeMapError(handle, index) and code > 126):
             code = 0xFFFD
         letters.append(chr(code))
+        last = index
 
 
 def _turned(x: float, y: float, turn: int) -> tuple[float, float]:

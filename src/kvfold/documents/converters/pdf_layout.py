@@ -1,7 +1,8 @@
 """Sets a page's words in lines, columns and tables. Distances are in multiples of the font's size.
 
-The order in which a PDF draws its text is nearly always the order of reading, so it is kept. It is changed only for a
-table that is drawn column by column, and for columns of prose that are drawn line by line.
+The order in which a PDF draws its text is nearly always the order of reading, so it is kept. It is changed only for
+text that is drawn after what lies below it, a table that is drawn column by column, columns of prose that are drawn
+line by line, and lines that have a script from right to left.
 """
 
 import re
@@ -14,6 +15,8 @@ from kvfold.documents.converters import notation
 
 _SAME_LINE, _SAME_BASELINE, _SPACE, _CELL_GAP, _PARAGRAPH_GAP, _TABLE_GAP = 0.62, 0.12, 0.15, 1.1, 1.7, 3.5
 _WORDS_IN_A_CELL, _WORDS_IN_PROSE = 3, 4.5
+RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdcf\ufdf0-\ufdff\ufe70-\ufefc]")
+_RUNS_IN_A_FORMULA = 20  # each fraction and large sign starts one, and the line goes on after them
 _LIST_LABEL = re.compile(r"[^\w\s]|\(?\w{1,3}[.)]|\[\w*]")
 
 
@@ -58,21 +61,30 @@ class _Line:
         return is_level and max(word.right for word in self.words) < min(word.left for word in other.words)
 
     def cells(self) -> list[_Cell]:
-        groups = [[self.words[0]]]
-        for before, word in pairwise(self.words):
+        is_mixed = any(RIGHT_TO_LEFT.search(word.text) for word in self.words)
+        ordered = sorted(self.words, key=lambda word: word.left + word.right) if is_mixed else self.words
+        groups = [[ordered[0]]]
+        for before, word in pairwise(ordered):
             is_label = len(groups) == len(groups[0]) == 1 and _LIST_LABEL.fullmatch(before.text)
             if _gap(before, word) > _CELL_GAP * self.size and not is_label:
                 groups.append([])
             groups[-1].append(word)
+        if is_mixed:
+            groups = groups[::-1] if _runs_leftwards(ordered) else groups
+            groups = [_in_spoken_order(words, set(pairwise(self.words))) for words in groups]
         return [_Cell(_text(words), min(x.left for x in words), max(x.right for x in words)) for words in groups]
 
 
 def lay_out(words: list[Word], values: list[Word]) -> str:
     """`values` were typed on the page. Each joins the line that is level with it."""
-    lines: list[_Line] = []
+    runs: list[list[_Line]] = []
     for run in _downward_runs(words):
-        if not _add_as_column(lines, run):
-            lines += run
+        if not _add_as_column(runs, run):
+            place = len(runs)
+            while place and _stands_over(run, runs[place - 1][0]):
+                place -= 1
+            runs.insert(place, run)
+    lines = [line for run in runs for line in run]
     for value in sorted(values, key=lambda value: (value.baseline, value.left)):
         level = [line for line in lines if abs(line.baseline - value.baseline) < 0.8 * line.size]
         if level:
@@ -101,10 +113,17 @@ def _downward_runs(words: list[Word]) -> list[list[_Line]]:
     return runs
 
 
-def _add_as_column(lines: list[_Line], run: list[_Line]) -> bool:
+def _stands_over(run: list[_Line], below: _Line) -> bool:
+    if run[-1].baseline > below.baseline - _SAME_LINE * below.size:
+        return False
+    left, right = min(word.left for word in below.words), max(word.right for word in below.words)
+    return any(word.left < right and left < word.right for line in run for word in line.words)
+
+
+def _add_as_column(runs: list[list[_Line]], run: list[_Line]) -> bool:
     """Joins a run to the lines on its left, if they are level and either side is too short to be prose."""
-    recent = lines[-200:]
-    pairs = [(next((x for x in reversed(recent) if x.has_room_for(line)), None), line) for line in run]
+    lines = [line for earlier in runs[-_RUNS_IN_A_FORMULA:] for line in earlier]
+    pairs = [(next((x for x in reversed(lines) if x.has_room_for(line)), None), line) for line in run]
     level = [(left, line) for left, line in pairs if left]
     if not level or not pairs[0][0]:
         return False
@@ -116,8 +135,34 @@ def _add_as_column(lines: list[_Line], run: list[_Line]) -> bool:
         if left:
             left.words += line.words
         else:
-            lines.append(line)
+            runs[-1].append(line)
     return True
+
+
+def _runs_leftwards(words: list[Word]) -> bool:
+    letters = [letter for word in words for letter in word.text if letter.isalpha()]
+    return 3 * sum(bool(RIGHT_TO_LEFT.match(letter)) for letter in letters) > len(letters)
+
+
+def _in_spoken_order(words: list[Word], neighbours: set[tuple[Word, Word]]) -> list[Word]:
+    """From words that go from left to right. pdfium turns each word's letters, but often not the order of words."""
+    units: list[list[Word]] = []  # pieces of one number or Latin word stay as they are
+    for before, word in zip([None, *words], words, strict=False):
+        touches = before is not None and _gap(before, word) <= _SPACE * word.size
+        if before and touches and not RIGHT_TO_LEFT.search(before.text + word.text):
+            units[-1].append(word)
+        else:
+            units.append([word])
+    leftwards = _runs_leftwards(words)
+    if leftwards:
+        units.reverse()
+    letters = ["".join(filter(str.isalpha, "".join(word.text for word in unit))) for unit in units]
+    kinds = "".join("-" if not x else "a" if bool(RIGHT_TO_LEFT.search(x)) == leftwards else "b" for x in letters)
+    for against in re.finditer("b(?:-*b)*", kinds):  # a phrase in the other direction
+        units[slice(*against.span())] = units[slice(*against.span())][::-1]
+    spoken = [word for unit in units for word in unit]
+    # Between words that were not `neighbours` in the file, only the gap says if there is a space.
+    return [spoken[0], *(b if (a, b) in neighbours else b._replace(is_spaced=False) for a, b in pairwise(spoken))]
 
 
 def _text(words: list[Word]) -> str:

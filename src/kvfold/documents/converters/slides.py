@@ -43,7 +43,7 @@ def convert(data: bytes, unread: list[str]) -> str:
             for note in part.iter("{*}cm"):
                 tree.append(_text_box(slide, notation.comment(note.findtext("{*}text") or paragraphs_text(note))))
     unread += package.unread()
-    return markdown(package, "pptx")
+    return markdown(package, "pptx") if slides else ""
 
 
 def _mark_shifts(part: Element) -> None:
