@@ -233,6 +233,23 @@ def test_a_group_of_endless_requests_keeps_no_other_out(limits):
     assert_no_leak(engine)
 
 
+def test_choices_that_wait_for_memory_keep_no_other_request_out():
+    with engine_for(max_bytes=150_000) as engine:
+        jobs, hog_ends = SimpleQueue(), []
+
+        def watch(event):
+            if engine.stats().preemptions == 1 and not hog_ends:
+                hog_ends.append(0)
+                jobs.put(engine.submit(Request([2], 1), lambda event: jobs.put(sum(hog_ends))))
+            if isinstance(event, Delta) and event.finish_reason:
+                hog_ends.append(1)
+
+        hog = engine.submit(Request([1], n=2), watch)
+        jobs.get()
+        assert jobs.get() == 0
+        hog.cancel()
+
+
 @pytest.mark.parametrize("family", KINDS)
 def test_a_paused_job_gives_up_its_place_and_goes_on_where_it_was(family):
     events, ready = SimpleQueue(), SimpleQueue()

@@ -166,6 +166,6 @@ class Engine:
             return
         groups = {work.group for work in scheduler.open.copy().values()}
         # One that has only just come, and will have a place in the next step, is not waiting.
-        served = len({row.work.group for row in places.running.copy()}) if places.lacks_memory else places.count
+        served = len({row.work.group for row in places.running.copy()}) if places.short_of_memory else places.count
         if group not in groups and len(groups) - served >= self._max_waiting:
             raise QueueFull(f"{self._max_waiting:,} requests are waiting already. Try again later.")

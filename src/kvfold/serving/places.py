@@ -13,7 +13,7 @@ class Places:
         self.count = count
         self.running: list[Row] = []  # in the order in which they came
         self.parked: list[Row] = []  # those that have a sequence and no place
-        self.lacks_memory = False  # then no row joins until one has left
+        self.short_of_memory: set[object] = set()  # these groups get no more rows until one has left
         self.has_changed = False  # so that another turn may get further
         self._waiting: dict[object, deque[Row]] = {}
         self._paused: dict[Work, list[Row]] = {}
@@ -33,15 +33,14 @@ class Places:
         if not self._waiting:
             return
         held = Counter(row.work.group for row in self.running)
-        while self._waiting:
-            is_full = len(self.running) >= self.count or (self.lacks_memory and bool(self.running))
-            if is_full and (most := max(held.values())) < 2:
-                return
+        while self._waiting and len(+held) < self.count:
             group = min(self._waiting, key=lambda x: (held[x], self._waiting[x][0].work.number))
-            if is_full:
-                if most < held[group] + 2:
+            # Nobody passes a group that waits for memory with no row at all, or it could starve.
+            lacks_memory = bool(self.running) and any(x == group or not held[x] for x in self.short_of_memory)
+            if lacks_memory or len(self.running) >= self.count:
+                if max(held.values()) < held[group] + 2:
                     return
-                self.put_back(other := self.least_entitled())
+                self.put_back(other := self.least_entitled(), lacks_memory)
                 held[other.work.group] -= 1
             self.running.append(row := self._waiting[group].popleft())
             held[group] += 1
@@ -55,8 +54,10 @@ class Places:
         held = Counter(row.work.group for row in self.running)
         return max(reversed(self.running), key=lambda row: held[row.work.group])
 
-    def put_back(self, row: Row) -> None:
+    def put_back(self, row: Row, lacks_memory: bool = False) -> None:
         self.running.remove(row)
+        if lacks_memory:
+            self.short_of_memory.add(row.work.group)
         if row.sequence is None:
             row.reset()
         else:
@@ -65,7 +66,7 @@ class Places:
 
     def leave(self, row: Row) -> None:
         self.running.remove(row)
-        self.lacks_memory, self.has_changed = False, True
+        self.short_of_memory, self.has_changed = set(), True
 
     def pause(self, work: Work) -> None:
         if work not in self._paused:
@@ -86,5 +87,5 @@ class Places:
         queue = self._waiting.pop(work.group, deque())
         if others := deque(row for row in queue if row.work is not work):
             self._waiting[work.group] = others
-        self.lacks_memory, self.has_changed = False, True  # it may have been the one that found no room
+        self.short_of_memory, self.has_changed = set(), True  # it may have been the one that found no room
         return [row for row in queue if row.work is work]

@@ -125,8 +125,7 @@ class Scheduler:
         if not self.memory.place(row):
             for later in reversed(running[running.index(row) :]):
                 if later.sequence is None:
-                    self.places.put_back(later)
-            self.places.lacks_memory = True
+                    self.places.put_back(later, lacks_memory=later is row)
         elif row.sequence is not None:
             if work.usage is None:
                 work.usage = Usage(len(row.request.prompt), row.length)
@@ -336,8 +335,7 @@ class Scheduler:
             if row.request.share_all:
                 memory.keep(row, saves=False)  # it resumes from there, unless the others need those pages too
             row.reset()
-            places.put_back(row)
-            places.lacks_memory = True
+            places.put_back(row, lacks_memory=True)
         elif row.sequence and (state := row.sequence.recurrent) and (state.regular or state.turn):
             row.sequence = row.sequence._replace(recurrent=state._replace(regular=(), turn=()))
         elif memory.disk is None or not memory.disk.settle():

@@ -117,7 +117,7 @@ class PrefixStore:
         prefixes = prefix_cache(model, cache.state.settings, self)
         kept = read_reusing(model, cache, ids, media, tokens, prefixes, key, live, progress)
         if is_shared:
-            vars(cache)["_live_prefix"] = own = _Live(key, kept)
+            cache.state.shared_prefix = own = _Live(key, kept)
             self._live.add(weakref.ref(own, self._live.discard))
         return cache
 

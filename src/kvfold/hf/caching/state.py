@@ -25,6 +25,7 @@ class CacheState:
     prompt_columns = 0  # during generate(): the columns after these are its own
     media: MediaPrompt | None = None  # the prompt that is being read, if it has images
     drafting = Drafting()
+    shared_prefix: object = None  # a store offers it to later prompts for as long as this cache or a fork lives
     ran: tuple[str | None, str | None] = None, None  # what ran the last pass, and why not all of it was native
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
