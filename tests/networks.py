@@ -16,7 +16,8 @@ def loopback_only():
     """A prefix for a command. Its processes have no other network, and all end when it does."""
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
     script = 'ip link set lo up && exec "$@"'
-    prefix = ["env", f"PYTHONPATH={Path(__file__).parent}"]  # for this module
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])  # the first is for this module
+    prefix = ["env", f"PYTHONPATH={os.pathsep.join(paths)}"]
     prefix += ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", script, "sh"]
     if importlib.util.find_spec("ray") is None:
         problem = "Ray is not installed"
