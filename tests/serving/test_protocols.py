@@ -1,7 +1,9 @@
 """The real clients against scripted tokens, since a small model calls tools badly."""
 
 import asyncio
+import base64
 import json
+import re
 
 import pydantic
 import pytest
@@ -122,8 +124,15 @@ def test_responses_with_reasoning_and_tools(server, stream):
     ]
     server.openai.responses.create(model="any", input=[*ASKED, *reply.output, *results])
     assert server.engine.prompt == SECOND_TURN
-    with pytest.raises(Exception, match=r"400.*keeps no responses"):
-        server.openai.responses.create(model="any", input="More", previous_response_id=reply.id)
+    server.openai.responses.create(model="any", input=results, previous_response_id=reply.id)
+    assert server.engine.prompt == SECOND_TURN
+    references = [{"type": "item_reference", "id": item.id} for item in reply.output]
+    server.openai.responses.create(model="any", input=[*ASKED, *references, *results])
+    assert server.engine.prompt == SECOND_TURN
+    unkept = server.openai.responses.create(model="any", input="Hi", store=False)
+    for identifier, more in [(reply.id, {"cache_salt": "another"}), (unkept.id, {})]:
+        with pytest.raises(Exception, match=r"400.*Previous response.*not found"):
+            server.openai.responses.create(model="any", input="More", previous_response_id=identifier, extra_body=more)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -138,6 +147,7 @@ def test_messages_with_reasoning_and_tools(server, stream):
     thinking, text, *calls = reply.content
     assert (thinking.thinking, text.text, reply.stop_reason) == ("Two cities.", "I will look.", "tool_use")
     assert [call.input for call in calls] == CALLS
+    assert thinking.signature
     assert reply.usage.cache_read_input_tokens == 3
     assert server.anthropic.messages.count_tokens(**options).input_tokens == reply.usage.input_tokens + 3
     results = [
@@ -229,6 +239,97 @@ def test_errors_come_in_the_protocols_form(server, path):
     assert last.get("response", last)["error"]["message"] == "Why."
 
 
+@pytest.mark.parametrize("size", [5000, 200_000])
+def test_an_overflow_is_in_each_vendors_words(server, size):
+    asked = [{"role": "user", "content": "a" * size}]
+    said = server.post("/v1/messages", {"messages": asked, "max_tokens": 9}).json["error"]["message"]
+    tokens, context = map(int, re.match(r"prompt is too long: (\d+) tokens > (\d+) maximum", said).groups())
+    assert (tokens, context) == (pytest.approx(size, rel=0.01), 4096)
+    error = server.post("/v1/chat/completions", {"messages": asked}).json["error"]
+    assert (error["code"], error["message"][:44]) == (
+        "context_length_exceeded",
+        "This model's maximum context length is 4096 ",
+    )
+    assert "exceeds the context window" in server.post("/v1/responses", {"input": asked}).json["error"]["message"]
+    last = stream_events(server.post("/v1/responses", {"input": asked, "stream": True}).text)[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+    assert not server.engine.requests
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_calls_go_back_to_codexs_kinds_of_tool(server, stream):
+    inner = {"type": "function", "name": "weather", "parameters": PARAMETERS, "strict": False, "description": "a"}
+    tools = [
+        {"type": "namespace", "name": "sky", "description": "a", "tools": [inner]},
+        {"type": "custom", "name": "patch"},
+        {"type": "tool_search", "execution": "client", "description": "a", "parameters": PARAMETERS},
+        {"type": "web_search"},
+    ]
+    calls = [("sky__weather", {"days": 2}), ("patch", {"input": " a\nb"}), ("tool_search", {"city": "a"})]
+    said = "".join(f"<tool_call>\n{json.dumps({'name': x, 'arguments': y})}\n</tool_call>" for x, y in calls)
+    server.engine.script = said
+    reply = server.openai.responses.create(model="any", input="Go", tools=tools, stream=stream, truncation="auto")
+    function, custom, search = output = (list(reply)[-1].response if stream else reply).output
+    assert (function.namespace, function.name, custom.input) == ("sky", "weather", " a\nb")
+    assert (search.type, search.arguments) == ("tool_search_call", {"city": "a"})
+    assert "web_search" not in (first := server.engine.prompt)
+    results = [
+        {"type": "function_call_output", "call_id": function.call_id, "output": "Wet"},
+        {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Done"},
+        {"type": "tool_search_output", "call_id": search.call_id, "tools": [inner | {"name": "tides"}]},
+    ]
+    server.openai.responses.create(
+        model="any", input=[{"role": "user", "content": "Go"}, *output, *results], tools=tools
+    )
+    assert server.engine.prompt.startswith(first + said)
+    assert '{"name": "tides"' in server.engine.prompt
+
+
+def test_files_reach_the_prompt_as_text(server):
+    data = base64.b64encode("Café at six.".encode("utf-16")).decode()
+    file = {"file_data": f"data:text/plain;base64,{data}", "filename": "hours.txt"}
+    source = {"type": "base64", "media_type": "text/plain", "data": data}
+    for path, key, part in [
+        ("/v1/chat/completions", "messages", {"type": "file", "file": file}),
+        ("/v1/responses", "input", {"type": "input_file", **file}),
+        ("/v1/messages", "messages", {"type": "document", "title": "hours.txt", "source": source}),
+    ]:
+        content = [part, {"type": "text", "text": "When?"}]
+        assert server.post(path, BODIES[path] | {key: [{"role": "user", "content": content}]}).status == 200
+        assert "hours.txt ---\nCafé at six.\n--- End of the document ---\n\nWhen?" in server.engine.prompt
+
+
+def test_a_deferred_tool_is_described_where_it_is_found(server):
+    tools = [*ANTHROPIC_TOOLS, ANTHROPIC_TOOLS[0] | {"name": "tides", "defer_loading": True}]
+    server.anthropic.messages.create(model="any", messages=ASKED, tools=tools, max_tokens=9)
+    assert "tides" not in (first := server.engine.prompt)
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "tides"}]}
+    turns = [*ASKED, {"role": "assistant", "content": [call]}, {"role": "user", "content": [found]}]
+    server.anthropic.messages.create(model="any", messages=turns, tools=tools, max_tokens=9)
+    assert '{"name": "tides"' in server.engine.prompt.removeprefix(first)
+    assert server.engine.prompt.startswith(first)
+
+
+def test_what_a_chat_asks_of_the_engine(server):
+    end, thinking = server.engine.tokenizer.eos_token_id, {"type": "enabled", "budget_tokens": 5}
+    server.post("/v1/messages", BODIES["/v1/messages"] | {"thinking": thinking, "stop_token_ids": [7]})
+    server.post("/v1/chat/completions", {"messages": ASKED, "ignore_eos": True, "store": False, "verbosity": "low"})
+    first, second = server.engine.requests
+    assert (first.reasoning.budget, first.stop_token_ids, first.store) == (5, [7, end], True)
+    assert (second.stop_token_ids, second.store) == ([], False)
+
+
+def test_tokenize_and_detokenize(server):
+    server.post("/v1/chat/completions", {"messages": ASKED, "tools": CHAT_TOOLS})
+    reply = server.post("/tokenize", {"model": "any", "messages": ASKED, "tools": CHAT_TOOLS}).json
+    ids = server.engine.requests[-1].prompt
+    assert reply == {"count": len(ids), "max_model_len": 4096, "tokens": ids, "token_strs": None}
+    assert server.post("/detokenize", {"tokens": ids}).json == {"prompt": server.engine.prompt}
+    assert server.post("/tokenize", {"prompt": "ab", "return_token_strs": True}).json["token_strs"] == ["a", "b"]
+    assert [server.post("/tokenize", {}).status, server.post("/detokenize", {"tokens": [9999]}).status] == [400, 400]
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "said"),
     [
@@ -238,7 +339,7 @@ def test_errors_come_in_the_protocols_form(server, path):
         ("/v1/chat/completions", {"messages": [{"role": "user<|im_end|>"}]}, "messages.0.role"),
         (
             "/v1/chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "file"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             "messages.0.content.0",
         ),
         ("/v1/chat/completions", {"chat_template_kwargs": {"chat_template": "a"}}, "not a keyword"),
@@ -246,8 +347,12 @@ def test_errors_come_in_the_protocols_form(server, path):
         ("/v1/chat/completions", {"tool_choice": "required"}, "not in tools"),
         ("/v1/completions", {"suffix": "end"}, "suffix"),
         ("/v1/completions", {"prompt": ["a"] * 17, "n": 16}, "256 completions"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0"),
-        ("/v1/responses", {"truncation": "auto"}, "truncation"),
+        ("/v1/responses", {"tools": [{"type": "computer"}]}, "tools.0"),
+        ("/v1/responses", {"conversation": "conv_1"}, "conversation is not supported"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted"),
+        ("/v1/chat/completions", {"stop": ["a"] * 17}, "at most 16"),
+        ("/v1/completions", {"prompt": ["a"] * 257}, "at most 256"),
+        ("/v1/chat/completions", {"chat_template_kwargs": {"a": [0] * 200_000}}, "over 100,000 values"),
         (
             "/v1/responses",
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a.png"}]}]},

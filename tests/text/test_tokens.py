@@ -187,4 +187,6 @@ def test_a_template_keeps_the_date_of_the_first_reading_and_the_question_gets_to
     first, later = on(1), on(2)
     assert first.conversation(["Why?"]) == on(1, None).conversation(["Why?"])
     assert later.prefix() == first.prefix() != on(2, None).prefix()
-    assert "shut.\n\nToday's date is now 2031-05-02.\n\nWhy?" in tokenizer.decode(later.conversation(["Why?"]))
+    assert "shut.\n\n--- End of the documents ---\n\nToday's date is now 2031-05-02.\n\nWhy?" in tokenizer.decode(
+        later.conversation(["Why?"])
+    )

@@ -1,15 +1,16 @@
 """What the protocols' request bodies have in common, and their limits."""
 
 import base64
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kvfold.errors import InvalidInput
-from kvfold.server.chats import Message
 from kvfold.serving.requests import MAX_CHOICES, MAX_STOP_STRINGS, Sampling
+from kvfold.text.conversation import File, Message
 
 MAX_BODY_BYTES = 16 << 20
 MAX_MESSAGES = 4096
@@ -23,7 +24,7 @@ Tools = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_TOOLS)]
 Stops = Annotated[list[str], Field(fail_fast=True, max_length=MAX_STOP_STRINGS)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Piece = str | bytes | File  # of a message: text, an image's file, or a document
 
 
 class Nested(BaseModel):
@@ -58,6 +59,8 @@ class Body(BaseModel):
     min_tokens: Count = 0
     stop_token_ids: Many[int] = []
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    store: bool | None = None
+    metadata: Any = None
 
     @model_validator(mode="before")
     @classmethod
@@ -67,9 +70,14 @@ class Body(BaseModel):
         if len(fields) > 256:
             raise ValueError("the body has too many fields")
         ignored = cls.IGNORED | _ALWAYS_IGNORED
+        ignored |= {name for name, value in fields.items() if name not in cls.model_fields and value == []}
         return {name: value for name, value in fields.items() if value is not None and name not in ignored}
 
-    def options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def affinity(self) -> str:
+        """A name that the requests of one conversation share."""
+        raise NotImplementedError
+
+    def options(self, defaults: Mapping[str, Any], stores_always: bool = False) -> dict[str, Any]:
         """Fields of the engine's request."""
         given = {name: getattr(self, name) for name in Sampling.__dataclass_fields__}
         chosen = {"temperature": 1.0, **defaults} | {name: value for name, value in given.items() if value is not None}
@@ -81,18 +89,26 @@ class Body(BaseModel):
             "min_new_tokens": self.min_tokens,
             "stop_token_ids": self.stop_token_ids,
             "cache_salt": self.cache_salt,
+            "store": stores_always or self.store is not False,
+            "documents": self._documents(),
         }
+
+    def _documents(self) -> list[str]:
+        """`kvfold ask` names its files, so that the store can list them."""
+        paths = self.metadata.get("kvfold_documents") if isinstance(self.metadata, dict) else None
+        return [x[:4096] for x in paths[:1024] if isinstance(x, str)] if isinstance(paths, list) else []
 
 
 _ALWAYS_IGNORED = {
-    "metadata",
+    "access_programs",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
-    "store",
+    "storage_routing",
     "user",
+    "verbosity",
 }
 
 
@@ -104,6 +120,8 @@ class Function(Nested):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str = ""
     parameters: dict[str, Any] = {}
+    strict: bool = False
+    defer_loading: bool = False
 
     def as_tool(self) -> dict[str, Any]:
         parameters = self.parameters or {"type": "object", "properties": {}}
@@ -121,30 +139,41 @@ def tool_call(identifier: str, name: str, arguments: str | dict[str, Any]) -> di
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def message(role: str, content: Iterable[str | bytes]) -> Message:
-    """`content` is its texts and its images' files, in order."""
-    parts = list(content)
-    if all(isinstance(part, str) for part in parts):
-        return {"role": "system" if role == "developer" else role, "content": "\n".join(map(str, parts))}
-    if role not in ("user", "tool"):
+def described(tools: Iterable[Mapping[str, Any]]) -> str:
+    """Tools that come up in a conversation are described there, since adding them at its start would spoil reuse."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return f"You can now call these tools too:\n{listed}" if listed else ""
+
+
+def message(role: str, content: Iterable[Piece]) -> Message:
+    role, pieces = "system" if role == "developer" else role, list(content)
+    if all(isinstance(piece, str) for piece in pieces):
+        return {"role": role, "content": "\n".join(map(str, pieces))}
+    kinds = ["text" if isinstance(x, str) else "file" if isinstance(x, File) else "image" for x in pieces]
+    if "image" in kinds and role not in ("user", "tool"):
         raise InvalidInput(f"A message of the role {role} cannot hold an image. Put it in a user's message.")
-    kinds = ("text" if isinstance(part, str) else "image" for part in parts)
-    return {"role": role, "content": [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]}
+    return {"role": role, "content": [{"type": kind, kind: x} for kind, x in zip(kinds, pieces, strict=True)]}
 
 
 def image(url: str) -> bytes:
+    return _inline(url, "image")[0]
+
+
+def file(data: str, name: str) -> File | bytes:
+    """`data` is base64, alone or in a data URL."""
+    content, media_type = _inline(data if ":" in data[:8] or not data else f"data:;base64,{data}", "file")
+    return content if media_type.startswith("image/") else File(content, name[:256] or "file", media_type or None)
+
+
+def _inline(url: str, what: str) -> tuple[bytes, str]:
     kind, comma, data = url.partition(",")
     if not (comma and kind.startswith("data:") and kind.endswith(";base64")):
-        raise InvalidInput("The server fetches no URL and opens no file. Send the image inline, in base64.")
+        raise InvalidInput(f"The server fetches no URL and opens no file. Send the {what} inline, in base64.")
     try:
-        return base64.b64decode("".join(data.split()), validate=True)
+        return base64.b64decode("".join(data.split()), validate=True), kind[len("data:") :].partition(";")[0]
     except ValueError as error:
-        raise InvalidInput("An image is not valid base64.") from error
+        raise InvalidInput(f"An inline {what} is not valid base64.") from error
 
 
-def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Many templates take only one at the top. A later one stays in its place, which keeps the prefix as it was."""
-    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    if count < 2:
-        return messages
-    return [{"role": "system", "content": "\n\n".join(x["content"] for x in messages[:count])}, *messages[count:]]
+def affinity_of(opening: str) -> str:
+    return hashlib.sha256(opening.encode()).hexdigest()[:16]

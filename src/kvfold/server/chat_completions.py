@@ -8,7 +8,6 @@ from pydantic import Field
 from kvfold.errors import InvalidInput
 from kvfold.server import bodies
 from kvfold.server.bodies import Body, Count, Function, Many, Nested
-from kvfold.server.chats import Chat, Message
 from kvfold.server.exchange import (
     ChatExchange,
     Json,
@@ -20,12 +19,17 @@ from kvfold.server.exchange import (
     openai_usage,
 )
 from kvfold.serving.requests import MAX_LOGPROBS, Delta, Event, Logprob
+from kvfold.text.conversation import Chat, Effort, Message, opening_of
 from kvfold.text.replies import Text
 
 
 class _Text(Nested):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+    def piece(self) -> bodies.Piece:
+        return self.text or self.refusal
 
 
 class _Url(Nested):
@@ -35,6 +39,22 @@ class _Url(Nested):
 class _Image(Nested):
     type: Literal["image_url"]
     image_url: _Url
+
+    def piece(self) -> bodies.Piece:
+        return bodies.image(self.image_url.url)
+
+
+class _FileData(Nested):
+    file_data: str = ""
+    filename: str = ""
+
+
+class _File(Nested):
+    type: Literal["file"]
+    file: _FileData
+
+    def piece(self) -> bodies.Piece:
+        return bodies.file(self.file.file_data, self.file.filename)
 
 
 class _Called(Nested):
@@ -47,21 +67,19 @@ class _Call(Nested):
     function: _Called
 
 
-class _Message(Nested):
+class ChatMessage(Nested):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    content: str | Many[Annotated[_Text | _Image | _File, Field(discriminator="type")]] = ""
     name: str = ""
     reasoning_content: str = ""
+    reasoning: Any = ""  # another name for it
     tool_calls: Many[_Call] = []
     tool_call_id: str = ""
 
     def translated(self) -> Message:
-        parts = [self.content] if isinstance(self.content, str) else self.content
-        content = [
-            x if isinstance(x, str) else x.text if isinstance(x, _Text) else bodies.image(x.image_url.url)
-            for x in parts
-        ]
+        content = [self.content] if isinstance(self.content, str) else [part.piece() for part in self.content]
         more = {name: getattr(self, name) for name in ("name", "reasoning_content", "tool_call_id")}
+        more["reasoning_content"] = self.reasoning_content or (isinstance(self.reasoning, str) and self.reasoning)
         more["tool_calls"] = [bodies.tool_call(x.id, x.function.name, x.function.arguments) for x in self.tool_calls]
         return bodies.message(self.role, content) | {name: value for name, value in more.items() if value}
 
@@ -69,6 +87,16 @@ class _Message(Nested):
 class _Tool(Nested):
     type: Literal["function"]
     function: Function
+
+
+class _AllowedTools(Nested):
+    mode: Literal["auto", "required"]
+    tools: bodies.Tools[_Tool]
+
+
+class _Allowed(Nested):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
 
 
 class _Schema(Nested):
@@ -87,10 +115,10 @@ class _Format(Nested):
         return self.json_schema.schema_
 
 
-class _Body(Body):
+class ChatBody(Body):
     IGNORED: ClassVar[set[str]] = {"prediction"}
 
-    messages: bodies.Messages[_Message]
+    messages: bodies.Messages[ChatMessage]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n: bodies.Choices = 1
@@ -99,40 +127,53 @@ class _Body(Body):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     stream_options: bodies.StreamOptions = bodies.StreamOptions()
     tools: bodies.Tools[_Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _Allowed = "auto"
     parallel_tool_calls: bool = True
     response_format: _Format = _Format(type="text")
-    reasoning_effort: bodies.Effort | None = None
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: Count | None = None  # as vLLM has it
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
     modalities: Many[Literal["text"]] = []
 
     def chat(self) -> Chat:
-        named = self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None
+        choice, allowed = self.tool_choice, None
+        if isinstance(choice, _Allowed):
+            allowed, choice = {tool.function.name for tool in choice.allowed_tools.tools}, choice.allowed_tools.mode
+        elif isinstance(choice, _Tool):
+            allowed, choice = {choice.function.name}, "required"
         return Chat(
-            bodies.with_one_system_message([message.translated() for message in self.messages]),
+            [message.translated() for message in self.messages],
             [tool.function.as_tool() for tool in self.tools],
-            "required" if isinstance(self.tool_choice, _Tool) else self.tool_choice,
-            named,
-            self.response_format.wanted_schema(),
-            None if self.reasoning_effort is None else self.reasoning_effort != "none",
-            self.continue_final_message,
-            self.chat_template_kwargs,
-            self.cache_salt,
+            choice,
+            allowed_tools=allowed,
+            strict_tools={tool.function.name for tool in self.tools if tool.function.strict},
+            many_calls=self.parallel_tool_calls,
+            json_schema=self.response_format.wanted_schema(),
+            thinking=None if self.reasoning_effort is None else self.reasoning_effort != "none",
+            effort=self.reasoning_effort,
+            thinking_budget=self.thinking_token_budget,
+            continues=self.continue_final_message,
+            opens_answer=self.add_generation_prompt,
+            keywords=self.chat_template_kwargs,
+            cache_salt=self.cache_salt,
         )
+
+    def affinity(self) -> str:
+        return bodies.affinity_of(opening_of(self.chat()))
 
 
 class ChatCompletion(ChatExchange):
-    BODY = _Body
+    BODY = ChatBody
 
-    def __init__(self, body: _Body, served: ServedModel) -> None:
+    def __init__(self, body: ChatBody, served: ServedModel) -> None:
         super().__init__(body, served)
         if body.top_logprobs and not body.logprobs:
             raise InvalidInput("top_logprobs needs logprobs to be true.")
         self._id = new_id("chatcmpl-")
         self.ask(
             body.chat(),
-            body.parallel_tool_calls,
             max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             n=body.n,
             stop=[body.stop] if isinstance(body.stop, str) else body.stop,

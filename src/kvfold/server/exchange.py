@@ -3,28 +3,43 @@
 import json
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, ClassVar
 
+from kvfold.hf.images.chat import encode_image_chat
 from kvfold.server.bodies import Body
-from kvfold.server.chats import Chat, ChatFormat
 from kvfold.server.problems import Problem
 from kvfold.serving.requests import Delta, Event, Finished, Logprob, Request, Started, Usage
-from kvfold.text.replies import Part, Text, ToolCall
+from kvfold.text.chats import ChatFormat, check_fits
+from kvfold.text.conversation import Chat
+from kvfold.text.recent import Recent
+from kvfold.text.replies import Parser, Part, Text, ToolCall, sampling_defaults
 
 Json = dict[str, Any]
 
+KEPT_RESPONSE_BYTES = 64 << 20
 
-@dataclass
+
 class ServedModel:
-    name: str
-    tokenizer: Any
-    context: int | None
-    chats: ChatFormat
-    sampling_defaults: Mapping[str, Any]
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        tokenizer: Any,
+        context: int | None,
+        processor: Any = None,
+        stores_always: bool = False,
+        **chat_options: Any,
+    ) -> None:
+        """`processor` is for images. `stores_always` overrides `store: false`. `chat_options` are `ChatFormat`'s."""
+        self.name, self.tokenizer, self.context, self.stores_always = name, tokenizer, context, stores_always
+        encode_images = None if processor is None else partial(encode_image_chat, processor)
+        self.chats = ChatFormat(tokenizer, context, encode_images=encode_images, **chat_options)
+        self.sampling_defaults = sampling_defaults(model)
+        self.responses = Recent(KEPT_RESPONSE_BYTES)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Decoding one token alone would lose a leading space or a part of a character."""
@@ -51,6 +66,8 @@ class Exchange:
     def __init__(self, body: Any, served: ServedModel) -> None:
         self.body, self.served = body, served
         self.requests: list[Request] = []
+        self.message_starts: list[int] = []  # in the first request's prompt, where they can be told
+        self.problem: Problem | None = None  # a refusal that the protocol reports in the stream
         self.created = int(time.time())
         self._usages: dict[int, Usage] = {}
 
@@ -76,7 +93,7 @@ class Exchange:
         raise NotImplementedError
 
     def closing(self) -> list[Json]:
-        raise NotImplementedError
+        return []
 
     def failure(self, problem: Problem, path: str) -> Json:
         return problem.body(path)
@@ -90,7 +107,7 @@ class Exchange:
 class Reply:
     """What one choice has said so far."""
 
-    parser: Any
+    parser: Parser
     texts: dict[str, list[str]] = field(default_factory=lambda: {"reasoning": [], "answer": []})
     calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
@@ -103,12 +120,15 @@ class Reply:
 
 
 class ChatExchange(Exchange):
-    def ask(self, chat: Chat, many_calls: bool = True, **options: Any) -> None:
-        prompt = self.served.chats.prompt(chat)
-        options |= self.body.options(self.served.sampling_defaults) | prompt.options
+    def ask(self, chat: Chat, **options: Any) -> None:
+        options |= self.body.options(self.served.sampling_defaults, self.served.stores_always)
+        prompt = self.served.chats.prompt(replace(chat, may_store=options["store"]))
+        check_fits(prompt.token_ids, self.served.context)
+        turn_ends = [] if self.body.ignore_eos else prompt.options["stop_token_ids"]
+        options |= prompt.options | {"stop_token_ids": [*self.body.stop_token_ids, *turn_ends]}
         self.requests = [request := Request(prompt.token_ids, **options)]
         self.replies = [Reply(prompt.new_parser()) for _ in range(request.n)]
-        self._many_calls = many_calls
+        self.message_starts, self._many_calls = prompt.message_starts, chat.many_calls
 
     def parts(self, delta: Delta) -> list[Part]:
         reply = self.replies[delta.choice]
@@ -118,7 +138,7 @@ class ChatExchange(Exchange):
         if delta.finish_reason:
             found += reply.parser.finish(is_whole=delta.finish_reason == "stop" and delta.stop_string is None)
         reply.last, kept = delta, []
-        reply.logprobs += [delta.logprob] if delta.logprob else []
+        reply.logprobs += [delta.logprob] if delta.logprob and not self.body.stream else []
         for part in found:
             if isinstance(part, Text):
                 reply.texts[part.kind].append(part.text)

@@ -1,20 +1,26 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
+import hashlib
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from kvfold.errors import InvalidInput
 from kvfold.server import bodies
-from kvfold.server.bodies import Body, Count, Function, Many, Nested
-from kvfold.server.chats import Chat, Message
+from kvfold.server.bodies import Body, Count, Function, Many, Nested, Piece
 from kvfold.server.exchange import ChatExchange, Exchange, Json, ServedModel, arguments_text, new_id
 from kvfold.serving.requests import Delta, Event
+from kvfold.text.chats import as_document
+from kvfold.text.conversation import Chat, Effort, Message, opening_of
 from kvfold.text.replies import Part, Text
 
 # Some agents begin the system prompt with a line that changes with every request, which would spoil all reuse.
 _BILLING_HEADER = "x-anthropic-billing-header"
+_TOKENS_LEFT = re.compile(r"\s{0,2}<total_tokens>[^<]{0,80}</total_tokens>")  # likewise, anywhere in it
+_NOTES = ("<system-reminder>", "<total_tokens>", "Tool loaded.")
 
 
 class _Text(Nested):
@@ -25,11 +31,48 @@ class _Text(Nested):
 class _Source(Nested):
     type: str
     data: str = ""
+    media_type: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};{self.type},{self.data}"
 
 
 class _Image(Nested):
     type: Literal["image"]
     source: _Source
+
+
+class _DocumentSource(_Source):
+    content: str | Many[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+
+
+class _Document(Nested):
+    type: Literal["document"]
+    source: _DocumentSource
+    title: str = "document"
+    context: str = ""
+
+
+class _SearchResult(Nested):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Many[_Text]
+
+
+class _ToolReference(Nested):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+class _Changed(Nested):
+    name: str = ""
+
+
+class _ToolChange(Nested):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _Changed
 
 
 class _Thinking(Nested):
@@ -44,44 +87,78 @@ class _ToolUse(Nested):
     input: dict[str, Any]
 
 
+_Shown = _Text | _Image | _Document | _SearchResult | _ToolReference
+
+
 class _ToolResult(Nested):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Many[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    content: str | Many[Annotated[_Shown, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
-def _content(blocks: str | list[Any]) -> list[str | bytes]:
-    if isinstance(blocks, str):
-        return [blocks]
-    return [
-        x.text if isinstance(x, _Text) else bodies.image(f"data:;{x.source.type},{x.source.data}")
-        for x in blocks
-        if isinstance(x, _Text | _Image)
-    ]
+def _content(blocks: str | list[Any], unseen: dict[str, Json]) -> Iterator[Piece]:
+    """`unseen` has the deferred tools that no block has described yet."""
+    for block in [_Text(type="text", text=blocks)] if isinstance(blocks, str) else blocks:
+        if isinstance(block, _Text):
+            yield block.text
+        elif isinstance(block, _Image):
+            yield bodies.image(block.source.url)
+        elif isinstance(block, _SearchResult):
+            yield as_document(f"{block.title} ({block.source})", "\n".join(x.text for x in block.content))
+        elif isinstance(block, _Document):
+            yield from [block.context] * bool(block.context)
+            if (source := block.source).type == "content":
+                yield from (f"Document: {block.title}", *_content(source.content, unseen))
+            elif source.type == "text":
+                yield as_document(block.title, source.data)
+            else:
+                yield bodies.file(source.url, block.title)
+        elif isinstance(block, _ToolChange) and block.type == "tool_removal":
+            yield f"You can no longer call the tool {block.tool.name}."
+        elif isinstance(block, _ToolReference | _ToolChange):
+            name = block.tool_name if isinstance(block, _ToolReference) else block.tool.name
+            yield bodies.described([unseen.pop(name)]) if name in unseen else f"You can call the tool {name}."
+
+
+_Block = Annotated[_Shown | _ToolChange | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
 
 
 class _Message(Nested):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]]
+    content: str | Many[_Block]
 
-    def translated(self) -> Iterator[Message]:
+    def translated(self, unseen: dict[str, Json]) -> Iterator[Message]:
         blocks = [] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, _ToolResult)]
+        own = list(_content(self.content, unseen))
+        # An agent's notes on a result are no new question, after which templates would drop the earlier reasoning.
+        are_notes = results and all(isinstance(x, str) and x.lstrip().startswith(_NOTES) for x in own)
+        notes, own = (own, []) if are_notes else ([], own)
         for result in results:
-            content = [*["Error:"] * result.is_error, *_content(result.content)]
+            content = [
+                *["Error:"] * result.is_error,
+                *_content(result.content, unseen),
+                *notes * (result is results[-1]),
+            ]
             yield bodies.message("tool", content) | {"tool_call_id": result.tool_use_id}
         more = {
             "reasoning_content": "\n".join(x.thinking for x in blocks if isinstance(x, _Thinking)),
             "tool_calls": [bodies.tool_call(x.id, x.name, x.input) for x in blocks if isinstance(x, _ToolUse)],
         }
-        if (content := _content(self.content)) or not results:
-            yield bodies.message(self.role, content) | {name: value for name, value in more.items() if value}
+        if own or not (results or self.role == "system"):
+            yield bodies.message(self.role, own) | {name: value for name, value in more.items() if value}
 
 
 class _Tool(Function):
     type: Literal["custom"] = "custom"
     parameters: dict[str, Any] = Field(alias="input_schema")
+
+
+class _HostedTool(Nested):
+    """Anthropic's own servers would run it, so the model is not told about it."""
+
+    type: Annotated[str, Field(pattern="^(web_search|web_fetch|code_execution|tool_search|advisor|mcp_toolset)")]
 
 
 class _ToolChoice(Nested):
@@ -92,6 +169,7 @@ class _ToolChoice(Nested):
 
 class _Switch(Nested):
     type: str
+    budget_tokens: Count | None = None
 
 
 class _Format(Nested):
@@ -101,14 +179,21 @@ class _Format(Nested):
 
 class _Output(Nested):
     format: _Format | None = None
+    effort: Effort | None = None
 
 
 class _CountBody(Body):
     IGNORED: ClassVar[set[str]] = {
+        "betas",
+        "billing_policy",
         "cache_control",
         "context_management",
         "diagnostics",
+        "fallback_credit_token",
+        "fallbacks",
         "inference_geo",
+        "safeguards",
+        "server_timeout_minutes",
         "speed",
         "user_profile_id",
         "workspace_id",
@@ -116,7 +201,7 @@ class _CountBody(Body):
 
     messages: bodies.Messages[_Message]
     system: str | Many[_Text] = []
-    tools: bodies.Tools[_Tool] = []
+    tools: bodies.Tools[_Tool | _HostedTool] = []
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Switch | None = None
     output_config: _Output = _Output()
@@ -127,24 +212,39 @@ class _CountBody(Body):
         system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
         if system and system[0].startswith(_BILLING_HEADER):
             system[0] = system[0].partition("\n")[2]
+        system = [_TOKENS_LEFT.sub("", text) for text in system]
         messages = [bodies.message("system", filter(None, system))] * any(system)
-        messages += [each for message in self.messages for each in message.translated()]
+        tools = [tool for tool in self.tools if isinstance(tool, _Tool)]
+        can_find = not any(tool.type.startswith("tool_search") for tool in self.tools)  # a hosted search cannot run
+        deferred = {tool.name: tool.as_tool() for tool in tools if tool.defer_loading and can_find}
+        unseen = dict(deferred)
+        messages += [each for message in self.messages for each in message.translated(unseen)]
+        if not messages:
+            raise InvalidInput("The messages are all empty. Send one with content.")
         choice, format, last = self.tool_choice, self.output_config.format or self.output_format, messages[-1]
         if last.get("tool_calls"):
             raise InvalidInput("The last message calls a tool. Follow it with the tool's result.")
         if last["role"] == "assistant" and not last["content"] and len(messages) > 1:
             messages.pop()
         return Chat(
-            bodies.with_one_system_message(messages),
-            [tool.as_tool() for tool in self.tools],
+            messages,
+            [tool.as_tool() for tool in tools],
             "required" if choice.type == "any" or choice.type == "tool" else choice.type,
-            choice.name if choice.type == "tool" else None,
-            format.schema_ if format else None,
-            self.thinking.type != "disabled" if self.thinking else None,
-            last["role"] == "assistant" and bool(last["content"]),
-            self.chat_template_kwargs,
-            self.cache_salt,
+            allowed_tools={choice.name} if choice.type == "tool" else None,
+            strict_tools={tool.name for tool in tools if tool.strict},
+            deferred_tools=deferred.keys(),
+            many_calls=not choice.disable_parallel_tool_use,
+            json_schema=format.schema_ if format else None,
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            effort=self.output_config.effort,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            continues=last["role"] == "assistant" and bool(last["content"]),
+            keywords=self.chat_template_kwargs,
+            cache_salt=self.cache_salt,
         )
+
+    def affinity(self) -> str:
+        return bodies.affinity_of(opening_of(self.chat()))
 
 
 class _Body(_CountBody):
@@ -158,10 +258,7 @@ class TokenCount(Exchange):
     def __init__(self, body: _CountBody, served: ServedModel) -> None:
         super().__init__(body, served)
         body.stream = False
-        self._count = len(served.chats.prompt(body.chat()).token_ids)
-
-    def closing(self) -> list[Json]:
-        return []
+        self._count = len(served.chats.prompt(replace(body.chat(), may_store=False)).token_ids)
 
     def whole(self) -> Json:
         return {"input_tokens": self._count}
@@ -173,8 +270,7 @@ class AnthropicMessage(ChatExchange):
 
     def __init__(self, body: _Body, served: ServedModel) -> None:
         super().__init__(body, served)
-        many_calls = not body.tool_choice.disable_parallel_tool_use
-        self.ask(body.chat(), many_calls, max_new_tokens=body.max_tokens, stop=body.stop_sequences)
+        self.ask(body.chat(), max_new_tokens=body.max_tokens, stop=body.stop_sequences)
         self._id = new_id("msg_")
         self._blocks: list[Json] = []
 
@@ -216,7 +312,14 @@ class AnthropicMessage(ChatExchange):
         self._blocks.append(dict(block))
 
     def _stop_block(self) -> list[Json]:
-        return [{"type": "content_block_stop", "index": len(self._blocks) - 1}] if self._blocks else []
+        if not self._blocks:
+            return []
+        block, place, events = self._blocks[-1], {"index": len(self._blocks) - 1}, list[Json]()
+        if block["type"] == "thinking":  # clients send back only a block that is signed; nothing checks the signature
+            block["signature"] = hashlib.sha256(block["thinking"].encode()).hexdigest()
+            change = {"type": "signature_delta", "signature": block["signature"]}
+            events.append({"type": "content_block_delta", **place, "delta": change})
+        return [*events, {"type": "content_block_stop", **place}]
 
     def _ending(self) -> Json:
         reply = self.replies[0]

@@ -60,7 +60,16 @@ class ServiceRecipe:
             engine.close(0)
             raise
         memory = self.store.memos() if self.store else None
-        return Service(engine, model, tokenizer, self.name, thinking=self.thinking, memory=memory, processor=processor)
+        return Service(
+            engine,
+            model,
+            tokenizer,
+            self.name,
+            thinking=self.thinking,
+            memory=memory,
+            processor=processor,
+            stores_always=self.stores_always,
+        )
 
     def _processor(self) -> Any:
         if getattr(load_config(self.model), "vision_config", None) is None:

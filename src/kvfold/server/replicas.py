@@ -1,8 +1,6 @@
 """Runs the service as Ray Serve replicas. This process keeps the socket, and sends each request to one of them."""
 
 import asyncio
-import hashlib
-import json
 import logging
 import threading
 from collections.abc import AsyncIterator
@@ -14,7 +12,6 @@ from prometheus_client.core import Metric
 from kvfold.errors import BackendUnavailable, InvalidInput
 from kvfold.ray_cluster import cause_of, connect, share_out
 from kvfold.server.app import MAX_OPEN_REQUESTS
-from kvfold.server.chats import CHARACTERS_THAT_NAME_A_CHAT, opening_of
 from kvfold.server.log import Record
 from kvfold.server.problems import Problem, problem_of
 from kvfold.server.recipe import ServiceRecipe
@@ -166,12 +163,7 @@ class Replicas:
 
 def _conversation(path: str, body: bytes) -> str:
     """Requests that begin alike get one name, and Ray Serve sends each name to one replica for as long as it lives."""
-    request = parsed(path, body)
-    if hasattr(request, "chat"):
-        opening = opening_of(request.chat())
-    else:
-        opening = json.dumps([request.cache_salt, request.prompts()[0][:CHARACTERS_THAT_NAME_A_CHAT]])
-    return hashlib.sha256(opening.encode()).hexdigest()
+    return str(parsed(path, body).affinity())
 
 
 def _total(nodes: list[dict[str, float]], resource: str) -> float:

@@ -1,159 +1,37 @@
-"""OpenAI's /v1/responses. The server keeps no response, so each request brings its whole conversation."""
+"""OpenAI's /v1/responses. Recent responses stay in memory, so that a request can refer to them."""
 
 import copy
+import json
 from collections.abc import Iterator
 from itertools import count
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import BeforeValidator, Field
-
-from kvfold.errors import InvalidInput
-from kvfold.server import bodies
-from kvfold.server.bodies import Body, Count, Function, Many, Nested
-from kvfold.server.chats import Chat, Message
+from kvfold.server.bodies import MAX_BODY_BYTES, MAX_MESSAGES
 from kvfold.server.exchange import ChatExchange, Json, ServedModel, arguments_text, new_id
-from kvfold.server.problems import Problem
+from kvfold.server.problems import Problem, problem_of
+from kvfold.server.response_bodies import ITEMS, Reference, ResponseBody, callable_tools
 from kvfold.serving.requests import Delta, Event
-from kvfold.text.replies import Part, Text
-
-
-class _Text(Nested):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
-
-
-class _Image(Nested):
-    type: Literal["input_image"]
-    image_url: str = ""
-
-
-_Content = str | Many[Annotated[_Text | _Image, Field(discriminator="type")]]
-
-
-class _Message(Nested):
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
-
-
-class _Reasoning(Nested):
-    type: Literal["reasoning"]
-    content: Many[_Text] = []
-
-
-class _Call(Nested):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-class _Output(Nested):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: _Content
-
-
-_Item = Annotated[
-    _Message | _Reasoning | _Call | _Output,
-    Field(discriminator="type"),
-    BeforeValidator(lambda item: {"type": "message"} | item if type(item) is dict else item),
-]
-
-
-class _Tool(Function):
-    type: Literal["function"]
-
-
-class _Format(Nested):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class _TextOptions(Nested):
-    format: _Format = _Format()
-
-
-class _ReasoningOptions(Nested):
-    effort: bodies.Effort | None = None
-
-
-class _Body(Body):
-    IGNORED: ClassVar[set[str]] = {"client_metadata", "stream_options"}
-
-    input: str | bodies.Messages[_Item]
-    instructions: str | None = None
-    max_output_tokens: Count | None = None
-    tools: bodies.Tools[_Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
-    parallel_tool_calls: bool = True
-    text: _TextOptions = _TextOptions()
-    reasoning: _ReasoningOptions = _ReasoningOptions()
-    chat_template_kwargs: dict[str, Any] = {}
-    include: Many[Literal["reasoning.encrypted_content"]] = []
-    truncation: Literal["disabled"] = "disabled"
-    background: Literal[False] = False
-    top_logprobs: Literal[0] = 0
-    previous_response_id: Any = None
-    conversation: Any = None
-
-    def chat(self) -> Chat:
-        if self.previous_response_id is not None or self.conversation is not None:
-            raise InvalidInput(
-                "The server keeps no responses, so previous_response_id and conversation are not supported. "
-                "Send the whole conversation as input: what was read before is reused."
-            )
-        messages = [bodies.message("system", [self.instructions])] if self.instructions else []
-        messages += [bodies.message("user", [self.input])] if isinstance(self.input, str) else _messages(self.input)
-        format, effort = self.text.format, self.reasoning.effort
-        return Chat(
-            bodies.with_one_system_message(messages),
-            [tool.as_tool() for tool in self.tools],
-            "required" if isinstance(self.tool_choice, _Tool) else self.tool_choice,
-            self.tool_choice.name if isinstance(self.tool_choice, _Tool) else None,
-            {"text": None, "json_object": {"type": "object"}, "json_schema": format.schema_}[format.type],
-            None if effort is None else effort != "none",
-            keywords=self.chat_template_kwargs,
-            cache_salt=self.cache_salt,
-        )
-
-
-def _content(content: str | list[Any]) -> list[str | bytes]:
-    if isinstance(content, str):
-        return [content]
-    return [part.text if isinstance(part, _Text) else bodies.image(part.image_url) for part in content]
-
-
-def _messages(items: list[Any]) -> list[Message]:
-    """One turn of the assistant comes as several items."""
-    messages: list[Message] = []
-    for item in items:
-        if isinstance(item, _Output):
-            messages.append(bodies.message("tool", _content(item.output)) | {"tool_call_id": item.call_id})
-        elif isinstance(item, _Message) and item.role != "assistant":
-            messages.append(bodies.message(item.role, _content(item.content)))
-        else:
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append(bodies.message("assistant", []))
-            turn = messages[-1]
-            if isinstance(item, _Call):
-                turn.setdefault("tool_calls", []).append(bodies.tool_call(item.call_id, item.name, item.arguments))
-            elif isinstance(item, _Reasoning):
-                turn["reasoning_content"] = "\n".join(part.text for part in item.content)
-            else:
-                turn |= bodies.message("assistant", filter(None, [turn["content"], *_content(item.content)]))
-    return messages
+from kvfold.text.replies import Part, Text, ToolCall
+from kvfold.text.tokens import TooLong
 
 
 class Response(ChatExchange):
-    BODY = _Body
+    BODY = ResponseBody
     NAMES_EVENTS = True
 
-    def __init__(self, body: _Body, served: ServedModel) -> None:
+    def __init__(self, body: ResponseBody, served: ServedModel) -> None:
         super().__init__(body, served)
-        self.ask(body.chat(), body.parallel_tool_calls, max_new_tokens=body.max_output_tokens)
-        self._id, self._numbers = new_id("resp_"), count()
+        # The id names the conversation, so that a request which has only the id finds the same replica.
+        self._id, self._numbers = new_id(f"resp_{body.affinity()}"), count()
         self._items: list[Json] = []
+        self._input = self._whole_input()
+        self._tools = callable_tools(body.tools, self._input)
+        try:
+            self.ask(body.chat(self._input), max_new_tokens=body.max_output_tokens)
+        except TooLong as error:
+            if not body.stream:
+                raise
+            self.problem = problem_of(error)  # OpenAI reports it as an event, and Codex knows it only as that
 
     def opening(self) -> list[Json]:
         return [self._event("created", response=self._response("in_progress")), self.heartbeat()]
@@ -166,11 +44,18 @@ class Response(ChatExchange):
             yield from self._add(part)
 
     def closing(self) -> list[Json]:
+        if self.problem:
+            raise self.problem
         status = "incomplete" if self.replies[0].is_cut_short else "completed"
-        return [*self._end_item(status), self._event(status, response=self.whole())]
+        events = [*self._end_item(status), self._event(status, response=self.whole())]
+        if self.body.store is not False:
+            self._keep()
+        return events
 
     def failure(self, problem: Problem, path: str) -> Json:
-        error = {"code": "server_error" if problem.status >= 500 else "invalid_prompt", "message": problem.message}
+        code = "server_error" if problem.status >= 500 else "invalid_prompt"
+        code = problem.code if problem.code == "context_length_exceeded" else code
+        error = {"code": code, "message": problem.body(path)["error"]["message"]}
         return self._event("failed", response=self._response("failed") | {"error": error})
 
     def whole(self) -> Json:
@@ -187,11 +72,40 @@ class Response(ChatExchange):
             },
         }
 
+    def _whole_input(self) -> list[Any]:
+        """The earlier conversation and the request's own items, with no reference left."""
+        body, items, size = self.body, list[Any](), 0
+        earlier = [Reference(type="item_reference", id=body.previous_response_id)] if body.previous_response_id else []
+        for item in [*earlier, *body.items()]:
+            if not isinstance(item, Reference):
+                items.append(item)
+            elif (kept := self.served.responses.get(body.cache_salt, item.id)) is None:
+                is_earlier = item in earlier
+                raise Problem(
+                    400 if is_earlier else 404,
+                    f"{'Previous response' if is_earlier else 'Item'} with id {item.id!r:.80} not found. The server "
+                    "keeps only recent responses, in memory. Send the whole conversation, with store set to false.",
+                    "previous_response_not_found" if is_earlier else "item_not_found",
+                )
+            elif (size := size + len(kept)) <= MAX_BODY_BYTES:
+                items += ITEMS.validate_python(json.loads(kept))
+            if size > MAX_BODY_BYTES or len(items) > MAX_MESSAGES:
+                limits = f"{MAX_MESSAGES:,} items or {MAX_BODY_BYTES >> 20} MiB"
+                raise Problem(400, f"The conversation is over the limit of {limits}. Start a new one.")
+        return items
+
+    def _keep(self) -> None:
+        kept, salt = self.served.responses, self.body.cache_salt
+        for item in self._items:
+            kept.put(salt, item["id"], json.dumps([item]))
+        kept.put(salt, self._id, json.dumps([item.model_dump() for item in self._input] + self._items))
+
     def _response(self, status: str) -> Json:
         echoed = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+        echoed |= {"previous_response_id"}
         head = {"id": self._id, "object": "response", "created_at": self.created, "model": self.served.name}
         body: Json = self.body.model_dump(include=echoed)
-        return head | body | {"status": status, "output": [], "error": None, "store": False}
+        return head | body | {"status": status, "output": [], "error": None, "store": self.body.store is not False}
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -203,11 +117,7 @@ class Response(ChatExchange):
 
     def _add(self, part: Part) -> Iterator[Json]:
         if not isinstance(part, Text):
-            call = {"call_id": new_id("call_"), "name": part.name, "arguments": ""}
-            yield from self._start_item({"type": "function_call", "id": new_id("fc_")} | call)
-            self._items[-1]["arguments"] = arguments_text(part)
-            yield self._about_item("function_call_arguments.delta", delta=arguments_text(part))
-            yield from self._end_item()
+            yield from self._add_call(part)
             return
         item: Json = {"type": "message", "role": "assistant"}
         piece: Json = {"type": "output_text", "text": "", "annotations": []}
@@ -222,6 +132,24 @@ class Response(ChatExchange):
         self._items[-1]["content"][0]["text"] += part.text
         yield self._about_item(f"{piece['type']}.delta", delta=part.text)
 
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        tool = self._tools.get(call.name)
+        item: Json = {"call_id": new_id("call_"), "name": tool.own_name if tool else call.name}
+        item |= {"namespace": tool.namespace} if tool and tool.namespace else {}
+        if tool and tool.kind == "tool_search":
+            search = {"type": "tool_search_call", "execution": "client", "arguments": call.arguments}
+            yield from self._start_item({"id": new_id("tsc_"), "call_id": item["call_id"]} | search)
+        elif tool and tool.kind == "custom":
+            yield from self._start_item({"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""} | item)
+            text = call.arguments.get("input")
+            self._items[-1]["input"] = text if isinstance(text, str) else arguments_text(call)
+            yield self._about_item("custom_tool_call_input.delta", delta=self._items[-1]["input"])
+        else:
+            yield from self._start_item({"type": "function_call", "id": new_id("fc_"), "arguments": ""} | item)
+            self._items[-1]["arguments"] = arguments_text(call)
+            yield self._about_item("function_call_arguments.delta", delta=arguments_text(call))
+        yield from self._end_item()
+
     def _start_item(self, item: Json) -> Iterator[Json]:
         yield from self._end_item()
         item["status"] = "in_progress"
@@ -232,9 +160,11 @@ class Response(ChatExchange):
         if not self._items or (item := self._items[-1])["status"] != "in_progress":
             return
         item["status"] = status
-        if item["type"] == "function_call":
+        if item["type"] == "custom_tool_call":
+            yield self._about_item("custom_tool_call_input.done", input=item["input"])
+        elif item["type"] == "function_call":
             yield self._about_item("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
-        else:
+        elif "content" in item:
             piece = item["content"][0]
             yield self._about_item(f"{piece['type']}.done", text=piece["text"])
             yield self._about_item("content_part.done", part=piece)

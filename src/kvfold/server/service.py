@@ -13,7 +13,6 @@ from prometheus_client.core import Metric
 from pydantic_core import from_json
 
 from kvfold.server.chat_completions import ChatCompletion
-from kvfold.server.chats import ChatFormat
 from kvfold.server.completions import Completion
 from kvfold.server.exchange import Exchange, Json, ServedModel
 from kvfold.server.log import RecentPrompts, Record
@@ -21,8 +20,8 @@ from kvfold.server.messages import AnthropicMessage, TokenCount
 from kvfold.server.metrics import Metrics
 from kvfold.server.problems import Problem, problem_of
 from kvfold.server.responses import Response
+from kvfold.server.tokenizing import Detokenize, Tokenize
 from kvfold.server.work import Work
-from kvfold.text.replies import sampling_defaults
 
 PROTOCOLS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -30,6 +29,8 @@ PROTOCOLS: dict[str, type[Exchange]] = {
     "/v1/responses": Response,
     "/v1/messages": AnthropicMessage,
     "/v1/messages/count_tokens": TokenCount,
+    "/tokenize": Tokenize,
+    "/detokenize": Detokenize,
 }
 HEARTBEAT_SECONDS = 5.0
 EVENT_STREAM = "text/event-stream"
@@ -66,11 +67,10 @@ class Answerer(Protocol):
 
 class Service:
     def __init__(self, engine: Any, model: Any, tokenizer: Any, name: str, **chat_options: Any) -> None:
-        """`chat_options` are those of `ChatFormat`."""
+        """`chat_options` are those of `ServedModel`."""
         self.engine, self.name = engine, name
         self.context: int | None = engine.context_length
-        chats = ChatFormat(tokenizer, model.config, self.context, **chat_options)
-        self._served = ServedModel(name, tokenizer, self.context, chats, sampling_defaults(model))
+        self._served = ServedModel(name, model, tokenizer, self.context, **chat_options)
         self._metrics = Metrics(engine.stats)
         self._recent = RecentPrompts()
         self._lanes = {size: ThreadPoolExecutor(threads, "kvfold-http") for size, threads in _LANES.items()}

@@ -7,7 +7,8 @@ markers wherever they are spelled, so a document could forge a turn with one.
 import re
 import secrets
 import weakref
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +26,7 @@ class Markers:
         self._tokenizer, self._added = weakref.proxy(tokenizer), dict(tokenizer.added_tokens_decoder)
         self.basis = _basis(tokenizer)
         declared, template = getattr(tokenizer, "chat_control_tokens", None) or (), str(tokenizer.chat_template)
-        self._ids: dict[str, int] = {
+        self.ids: dict[str, int] = {
             token.content: number
             for number, token in self._added.items()
             if token.special
@@ -34,14 +35,14 @@ class Markers:
             or (re.search(r"[^\w\s]", token.content) and token.content in template)
         }
         # The unknown token also stands for characters that the vocabulary lacks.
-        self._certain = set(self._ids.values()) - (
+        self._certain = set(self.ids.values()) - (
             {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
         )
         # Digits pass through every filter of a template, and through every normaliser.
         self._guard, self._alias = (str(10**17 + secrets.randbelow(9 * 10**17)) for _ in range(2))
-        self._spelled = re.compile(_any_of(self._ids))
-        self._genuine = re.compile(f"{_any_of(self._ids)}(?!{self._guard})")  # a marker may be one character
-        others = _any_of(name for name in self._ids if name[0] not in "<[")
+        self._spelled = re.compile(_any_of(self.ids))
+        self._genuine = re.compile(f"{_any_of(self.ids)}(?!{self._guard})")  # a marker may be one character
+        others = _any_of(name for name in self.ids if name[0] not in "<[")
         self._start = re.compile(rf"[<\[]|(?={others})(?s:.)")
 
     def are_spelled_in(self, text: str) -> bool:
@@ -60,18 +61,33 @@ class Markers:
         If `usual`, the same text made with no guards, has just those markers, the result is the tokenizer's own for it.
         """
         plain = self.unguarded(guarded)
-        wanted = [self._ids[name] for name in self._genuine.findall(guarded)]
+        wanted = [self.ids[name] for name in self._genuine.findall(guarded)]
         for text in dict.fromkeys([plain] if usual is None else [usual, plain]):
             ids = self._stock(text)
             if self._among(ids) == self._among(wanted) and len(self._spelled.findall(text)) == len(wanted):
                 return ids
-        aliased = self._genuine.sub(lambda found: self._alias_of(self._ids[found[0]]), guarded)
+        aliased = self._genuine.sub(lambda found: self._alias_of(self.ids[found[0]]), guarded)
         return self._without_markers(self.unguarded(aliased))
 
     def encode_text(self, text: str) -> list[int]:
         if not self.are_spelled_in(text) and not self._among(ids := self._stock(text)):
             return ids
         return self._without_markers(text)
+
+    def places(self, guarded: str, signs: re.Pattern[str], ids: Sequence[int]) -> dict[str, tuple[int, int]]:
+        """For each sign in a text that is otherwise that of `ids`: the token where it stands, and the next marker."""
+        marked = [place for place, number in enumerate(ids) if number in self._certain]
+        ends = [found.end() for found in self._genuine.finditer(guarded) if self.ids[found[0]] in self._certain]
+        places: dict[str, tuple[int, int]] = {}
+        token = character = 0
+        for sign in signs.finditer(guarded) if len(ends) == len(marked) else ():
+            if (count := bisect_right(ends, sign.start())) and ends[count - 1] > character:
+                token, character = marked[count - 1] + 1, ends[count - 1]
+            gap = self.encode_text(self.unguarded(guarded[character : sign.start()]))
+            pairs = enumerate(zip(gap, ids[token : token + len(gap)], strict=False))
+            token = min(token + next((n for n, (one, other) in pairs if one != other), len(gap)), len(ids))
+            places[sign[0]], character = (token, marked[count] if count < len(marked) else token), sign.end()
+        return places
 
     def _stock(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -108,7 +124,7 @@ class Markers:
         twin.normalizer, twin.pre_tokenizer = original.normalizer, original.pre_tokenizer
         for number, token in self._added.items():
             alias = AddedToken(self._alias_of(number), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-            tokens[number] = alias if token.content in self._ids else token
+            tokens[number] = alias if token.content in self.ids else token
         twin.add_tokens(list(tokens.values()))
         return twin, {twin.token_to_id(token.content): number for number, token in tokens.items()}
 

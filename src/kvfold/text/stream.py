@@ -1,6 +1,7 @@
 """Turns an answer's tokens into text as they come, finds its stop strings, and bounds its reasoning."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from tokenizers.decoders import Decoder, DecodeStream
 from tokenizers.models import WordLevel
 
 _CONTEXT_TOKENS = 8
+_LONGEST_CHARACTER = 4  # bytes, and so tokens
 _INCOMPLETE = "\ufffd"
 
 
@@ -21,6 +23,11 @@ class Detokenizer:
         last = [int(token) for token in before[-_CONTEXT_TOKENS:]]
         ends = (last[start:] for start in range(len(last) + 1))
         self._restart(next(ids for ids in ends if _INCOMPLETE not in self._decoded(ids)))
+
+    @property
+    def waiting(self) -> int:
+        """The tokens whose text has not come yet."""
+        return len(self._unshown)
 
     def add(self, token: int) -> str:
         """Empty while a character is incomplete."""
@@ -41,20 +48,21 @@ class Detokenizer:
         return text
 
     def _restart(self, shown: list[int]) -> None:
-        self._shown, self._unshown = shown, list[int]()
-        self._stream = DecodeStream(shown, self._skips)
+        self._shown: list[int] = shown
+        self._unshown: list[int] = []
+        self._stream: DecodeStream = DecodeStream(shown, self._skips)
 
     def _decoded(self, ids: list[int]) -> str:
         return str(self._core.decode(ids, self._skips))
 
 
+@lru_cache(4)
 def _core_for(tokenizer: Any, skip_special_tokens: bool) -> Tokenizer:
     """Lets `DecodeStream` use a tokenizer that is written in Python."""
-    if (core := vars(tokenizer).setdefault("_kvfold_cores", {}).get(skip_special_tokens)) is None:
-        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-        core = Tokenizer(WordLevel({str(number): number for number in range(len(tokenizer))}, "0"))
-        chain = SimpleNamespace(decode_chain=lambda ids: [tokenizer.decode(list(map(int, ids)), **options)])
-        core.decoder, tokenizer._kvfold_cores[skip_special_tokens] = Decoder.custom(chain), core
+    options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+    core = Tokenizer(WordLevel({str(number): number for number in range(len(tokenizer))}, "0"))
+    chain = SimpleNamespace(decode_chain=lambda ids: [tokenizer.decode(list(map(int, ids)), **options)])
+    core.decoder = Decoder.custom(chain)
     return core
 
 
@@ -107,7 +115,9 @@ class TextStream:
 
     def _check_budget(self) -> None:
         reasoning = self._reasoning
-        if self._place == "reasoning" and reasoning.budget is not None and self._reasoned >= reasoning.budget:
+        is_spent = reasoning.budget is not None and self._reasoned >= reasoning.budget
+        # A character may be finished first.
+        if self._place == "reasoning" and is_spent and not 0 < self._detokenizer.waiting < _LONGEST_CHARACTER:
             self._forced, self._reasoning = list(reasoning.closing_ids), reasoning._replace(budget=None)
 
     def _split(self, text: str, is_last: bool) -> tuple[str, str]:

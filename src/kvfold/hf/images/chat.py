@@ -49,7 +49,8 @@ def encode_image_chat(
     if ids.count(mark) != len(images):
         raise InvalidInput("The model's chat template leaves some images out. Put them in the user's messages.")
     if context is not None and (count := internals.image_tokens(processor, images)) > context:
-        raise TooLong(f"The images take {count:,} tokens, and the model's context is {context:,}. Send fewer.")
+        message = f"The images take {count:,} tokens, and the model's context is {context:,}. Send fewer."
+        raise TooLong(message, count, context)
     return _expanded(processor, ids, mark, [_decoded(image, number) for number, image in enumerate(images, 1)])
 
 
