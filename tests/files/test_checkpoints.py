@@ -195,6 +195,10 @@ def test_a_folder_with_tekken_json(tmp_path):
         (folder / name).unlink()
     (folder / "chat_template.jinja").write_text("{{ bos_token }}[INST]{{ messages[0].content }}")
     assert encode_chat(load_tokenizer(str(folder)), chat) == [1, 4, 261]
+    older = {"config": tekken["config"] | {"default_vocab_size": 287, "default_num_special_tokens": 30}}
+    (folder / "tekken.json").write_text(json.dumps(older | {"vocab": tekken["vocab"]}))
+    tokenizer = load_tokenizer(str(folder))
+    assert (encode_chat(tokenizer, chat), tokenizer("He").input_ids) == ([1, 3, 286], [1, 286])
 
 
 def test_checkpoints_that_cannot_load(chat_model, tmp_path):

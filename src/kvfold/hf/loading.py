@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoTokenizer
-from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from transformers.utils import logging
 
 from kvfold.checks import resolve_device
@@ -20,6 +19,7 @@ from kvfold.hf.attaching.attach import attach
 from kvfold.hf.files.building import Blueprint
 from kvfold.hf.files.configs import read_config, read_generation_config
 from kvfold.hf.files.gguf_file import GgufFile
+from kvfold.hf.files.tekken import TEKKEN, read_tekken
 from kvfold.hf.model import context_length
 from kvfold.hf.weights.adapters import find_adapter
 from kvfold.hf.weights.quantize import check_weights, quantize_weights
@@ -32,7 +32,6 @@ from kvfold.storage.checkpoints.reading import CONFIG, read_json
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 _CPU = torch.device("cpu")
-_TEKKEN, _PROCESSOR_TEMPLATE = "tekken.json", "chat_template.json"
 
 
 def load(
@@ -70,8 +69,8 @@ def load_tokenizer(name: str) -> Any:
     if (source := find_source(name)).gguf:
         return _open_gguf(name, source, with_tokenizer=True).tokenizer()
     with _loading(name, source):
-        if _TEKKEN in source.sizes and "tokenizer.json" not in source.sizes:
-            tokenizer: Any = convert_tekken_tokenizer(str(source.file(_TEKKEN)), _template(source))
+        if TEKKEN in source.sizes and "tokenizer.json" not in source.sizes:
+            tokenizer = read_tekken(source.file(TEKKEN), _template(source))
         else:  # mistral-common's tokenizer has no chat template, and does not read markers in text
             tokenizer = AutoTokenizer.from_pretrained(source.place, trust_remote_code=False, mistral_format=False)
         tokenizer.chat_template = tokenizer.chat_template or _template(source)
@@ -195,7 +194,7 @@ def _template(source: Source) -> Any:
     """Older multimodal checkpoints keep it where only their processor looks."""
     if "chat_template.jinja" in source.sizes:
         return source.file("chat_template.jinja").read_text("utf-8")
-    files = [name for name in ("tokenizer_config.json", _PROCESSOR_TEMPLATE) if name in source.sizes]
+    files = [name for name in ("tokenizer_config.json", "chat_template.json") if name in source.sizes]
     return next(filter(None, (read_json(source.file(name)).get("chat_template") for name in files)), None)
 
 
