@@ -4,8 +4,8 @@
 #include "attention/append.h"
 #include "attention/attend.h"
 #include "attention/weigh.h"
-#include "decoder/tokens.h"
 #include "delta/recurrence.h"
+#include "program/tokens.h"
 
 #define KVFOLD_QUOTE(name) #name
 #define KVFOLD_NAME(name) KVFOLD_QUOTE(name)
@@ -17,6 +17,7 @@ const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
                      {append, scratch_bytes, attend, merge, normalise, weigh},
                      {delta::scratch_bytes, delta::run},
                      {},  // linear/kernel.cpp has more builds than the rest, and runtime.cpp joins the two
-                     {read_row, write_row, decoder::normalise, decoder::turn, decoder::gate}};
+                     {read_row, write_row, token::normalise, token::turn, token::gate, token::add, token::convolve,
+                      token::multiply_columns}};
 
 }  // namespace kvfold::KVFOLD_BUILD

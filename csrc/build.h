@@ -2,9 +2,9 @@
 #pragma once
 
 #include "attention/types.h"
-#include "decoder/types.h"
 #include "delta/types.h"
 #include "linear/types.h"
+#include "program/types.h"
 
 namespace kvfold {
 

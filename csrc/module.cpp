@@ -6,7 +6,7 @@
 
 namespace kvfold {
 void bind_attention(nanobind::module_& module);
-void bind_decoder(nanobind::module_& module);
+void bind_program(nanobind::module_& module);
 void bind_delta_rule(nanobind::module_& module);
 void bind_linear(nanobind::module_& module);
 void bind_stamp(nanobind::module_& module);
@@ -20,7 +20,7 @@ NB_MODULE(_native, module) {
   module.def("current_build", [] { return current_build().name; });
   module.def("use_torch_threads", use_torch_threads);
   bind_attention(module);
-  bind_decoder(module);
+  bind_program(module);
   bind_delta_rule(module);
   bind_linear(module);
   bind_stamp(module);

@@ -52,6 +52,7 @@ _SHARED_EXPERTS = {
 HYBRIDS = {
     "qwen3_next": _DELTA | _SHARED_EXPERTS,
     "qwen3_5_text": _DELTA,
+    "lfm2": {"num_key_value_heads": 2, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "kimi_linear": _LATENT
     | {
         "num_hidden_layers": 3,
@@ -81,6 +82,37 @@ FAMILIES = HYBRIDS | {
     "gpt_oss": _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
     "deepseek_v2": _LATENT | {"q_lora_rank": None},
     "deepseek_v3": _LATENT | {"q_lora_rank": 16, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+}
+
+_ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_CHOSEN_IN_GROUPS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+_DEEPSEEKS = _GROUPED | _EXPERTS | _CHOSEN_IN_GROUPS | {"first_k_dense_replace": 1, "n_shared_experts": 1}
+_GROWING = _YARN | {"original_max_position_embeddings": 8, "factor": 4096.0, "llama_4_scaling_beta": 0.5}
+# Each model type that has a table, and some a second time, with options that use all of it.
+TABLES = {
+    **{family: {} for family in ("mistral", "qwen3", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss", *HYBRIDS)},
+    **dict.fromkeys(("qwen2", "gemma", "glm", "glm4", "ernie4_5", "helium", "olmo2"), _GROUPED),
+    **dict.fromkeys(("olmo3", "ministral"), _MIXED),
+    "cwm": _MIXED | {"bos_token_id": 1},
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "phi3": {"num_key_value_heads": 2, "partial_rotary_factor": 0.5},
+    "granite": _GROUPED | {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "smollm3": _GROUPED | {"no_rope_layers": [1, 0]},
+    "ministral3": _GROUPED | {"rope_parameters": _GROWING},
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "qwen2_moe": _GROUPED | _SHARED_EXPERTS,
+    "qwen3_moe": _GROUPED | _ROUTED | {"mlp_only_layers": [0]},
+    "qwen3_5_moe_text": _DELTA | _SHARED_EXPERTS,
+    "gemma4_text with experts": _ROUTED
+    | {"enable_moe_block": True, "top_k_experts": 2, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
+    "gpt_oss with a low limit": {"swiglu_limit": 1.0},
+    "lfm2 with biases": {"conv_bias": True},
+    "deepseek_v3": _CHOSEN_IN_GROUPS,
+    "deepseek_v3 in halves": {"rope_interleave": False, "q_lora_rank": None, "norm_topk_prob": False},
+    "glm4_moe": _DEEPSEEKS | {"use_qk_norm": True},
+    "dots1": _DEEPSEEKS,
+    "solar_open": _DEEPSEEKS,
 }
 
 

@@ -118,7 +118,8 @@ def test_the_kernel_is_in_this_model_alone_and_not_in_training(family, monkeypat
         logits(model, prompt(9))
         return len(calls)
 
-    assert (count(model), count(copy.deepcopy(model)), count(other)) == (2, 2, 0)
+    rules = 0 if family == "lfm2" else 2
+    assert (count(model), count(copy.deepcopy(model)), count(other)) == (rules, rules, 0)
     for each in (model, other):
         each(prompt(9), use_cache=False).logits.square().mean().backward()
     assert_close(*(each.get_input_embeddings().weight.grad for each in (model, other)))

@@ -13,7 +13,7 @@ from PIL import Image
 
 import kvfold
 from kvfold.cache.sequence import Sequence
-from kvfold.hf.attaching.steps import run_feeds
+from kvfold.hf.attaching.steps import runnable
 from kvfold.hf.images import chat as image_chat
 from kvfold.hf.images.chat import encode_image_chat
 from kvfold.hf.images.media import MediaPrompt
@@ -130,7 +130,9 @@ def test_feeds_with_and_without_images_share_steps(kind):
         feeds = [
             Feed(x, ids[x.length : stop].tobytes()) for x, ids, stop in zip(sequences, tokens, stops, strict=False)
         ]
-        logits, sequences = run_feeds(model, [p.complete(x) if p else x for p, x in zip(prompts, feeds, strict=False)])
+        logits, sequences = runnable(model).run(
+            [p.complete(x) if p else x for p, x in zip(prompts, feeds, strict=False)]
+        )
         for row, stop in enumerate(stops):
             if stop >= 89:
                 assert_close(logits[row], expected[row][1][stop - 89, 0], 3e-4)

@@ -34,7 +34,7 @@ def test_it_computes_with_the_rounded_weights(family, format):
     assert (model.lm_head.bits, model.get_input_embeddings().bits) == (8, 8)
     for actual in (logits(model, ids), torch.cat([logits(model, part, cache) for part in ids.split(29, 1)], 1)):
         assert relative_error(actual, expected) < 0.02
-    assert (cache.stats().runner == "native") == (family in ("llama", "gemma3_text"))
+    assert (cache.stats().runner == "native") == (family != "gpt2")
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

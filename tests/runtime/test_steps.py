@@ -15,7 +15,7 @@ from kvfold.cache.pools import Pools
 from kvfold.cache.sequence import Sequence, encode_ids
 from kvfold.cache.settings import Settings
 from kvfold.hf import internals
-from kvfold.hf.attaching.steps import run_feeds
+from kvfold.hf.attaching.steps import runnable
 from kvfold.hf.model import architecture
 from kvfold.runtime.feed import Feed
 
@@ -25,7 +25,7 @@ def empty(model, format="exact", pools=None):
 
 
 def feed(model, sequences, texts):
-    return run_feeds(model, [Feed(x, encode_ids(ids)) for x, ids in zip(sequences, texts, strict=True)])
+    return runnable(model).run([Feed(x, encode_ids(ids)) for x, ids in zip(sequences, texts, strict=True)])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -66,7 +66,7 @@ def test_any_old_value_of_a_sequence_can_go_on(actions):
 def calls_in_a_step(layers):
     model, calls = kvfold.attach(build("llama", num_hidden_layers=layers)), []
     for layer in model.model.layers:
-        layer.mlp.register_forward_hook(lambda *_: None)  # keeps the layer on transformers' own code
+        layer.register_forward_hook(lambda *_: None)  # keeps the layer on transformers' own code
     cache = kvfold.prefill(model, prompt(100), kvfold.Cache(model, "int4"))
     logits(model, prompt(1), cache)
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))

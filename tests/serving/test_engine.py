@@ -13,7 +13,7 @@ import torch
 
 import kvfold
 from kvfold.cache.sequence import Sequence, encode_ids
-from kvfold.hf.attaching.steps import run_feeds
+from kvfold.hf.attaching.steps import runnable
 from kvfold.hf.loading import load_model, load_tokenizer
 from kvfold.runtime.feed import Feed
 from kvfold.serving import job as jobs_module
@@ -355,7 +355,7 @@ def test_a_step_of_two_rows_may_want_only_its_last_logits():
     """Gemma 4 has a short cut for that, which suits one row."""
     stock_model, model = models.pair("gemma4_text")
     empty = Sequence(kvfold.Cache(model, "exact").state.settings)
-    logits, _ = run_feeds(model, [Feed(empty, encode_ids(tokens(count))) for count in (5, 9)], [13])
+    logits, _ = runnable(model).run([Feed(empty, encode_ids(tokens(count))) for count in (5, 9)], [13])
     models.assert_close(logits[0], models.logits(stock_model, models.prompt(9))[0, -1])
 
 

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.backends.blocks import Decoder
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory
+from kvfold.backends.operations import Interpreter
 from kvfold.formats import Layout
 
 Ids = NDArray[np.int32]
@@ -122,8 +122,8 @@ class Backend(Protocol):
     runs_ahead: bool  # its steps never wait for the device, so they can be traced
 
     @property
-    def decoder(self) -> Decoder | None:
-        """What runs whole decoder blocks, if it has that."""
+    def interpreter(self) -> Interpreter | None:
+        """What runs a model's program, if it has that."""
 
     def new_memory(self, layout: Layout) -> Memory: ...
 

@@ -4,13 +4,11 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from kvfold.errors import UnsupportedModel
 
@@ -49,44 +47,11 @@ __all__ = [
 POSITIONS_METHOD = "_prepare_position_ids_for_generation"
 EXPAND_METHOD = "expand_kv"  # of an MLA layer
 DELTA_LAYERS = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "KimiLinearDeltaAttention")
+CONVOLUTION_LAYERS = ("Lfm2ShortConv",)
 DELTA_RULES = ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "chunk_kda", "fused_recurrent_kda")
 DELTA_CONVOLUTION = "causal_conv1d_forward"
 
-# For each kind of module that can run as blocks: the names that its `forward` has to use, and all that it may.
-_LAYER = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
-_ATTENTION = {"ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb", "head_dim", "layer_idx", "o_proj", "scaling", "update"}
-BLOCK_NAMES = {
-    kind: (needed, needed | set(optional.split()))
-    for kind, needed, optional in (
-        (
-            "layer",
-            _LAYER,
-            "pre_feedforward_layernorm post_feedforward_layernorm residual_multiplier resid_attn_dropout "
-            "resid_mlp_dropout",
-        ),
-        (
-            "attention",
-            _ATTENTION,
-            "q_proj k_proj v_proj qkv_proj q_norm k_norm num_attention_heads num_key_value_heads sliding_window "
-            "attn_logit_softcapping attention_dropout training config _attn_implementation get_interface "
-            "eager_attention_forward getattr contiguous reshape shape transpose view",
-        ),
-        ("mlp", {"down_proj"}, "act_fn gate_proj up_proj activation_fn gate_up_proj chunk"),
-        ("norm", {"weight"}, "dtype float32 mean pow rsqrt to torch variance_epsilon _norm float type_as"),
-    )
-}
-# All that a model's `forward` may use, if it only passes each layer's output to the next.
-DECODER_NAMES = {
-    *("BaseModelOutputWithPast", "DynamicCache", "ValueError", "arange", "config", "device", "dict", "embed_tokens"),
-    *("embedding_multiplier", "enumerate", "get_seq_length", "has_sliding_layers", "isinstance", "layer_types", "set"),
-    *("layers", "norm", "num_hidden_layers", "rotary_emb", "shape", "sliding_window", "torch", "unsqueeze"),
-    *("create_causal_mask", "create_sliding_window_causal_mask", "use_bidirectional_attention"),
-    *("create_bidirectional_mask", "create_bidirectional_sliding_window_mask"),
-}
-# With none of these, it is the embedding, one pair of RoPE tables, the layers and a norm.
-SPECIAL_DECODER_NAMES = {"embedding_multiplier", "use_bidirectional_attention"}
 HALF_TURN_FUNCTION = "rotate_half"  # beside an attention class
-ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
 def check_internals(model: Any, config: Any) -> None:
@@ -139,10 +104,6 @@ def code_namespace(module: nn.Module) -> dict[str, Any]:
     return namespace
 
 
-def rope_function(attention: nn.Module) -> Any:
-    return code_namespace(attention).get(ROPE_FUNCTION)
-
-
 def is_capturing_hook(hook: Any) -> bool:
     """transformers leaves these on the layers after the first call that asks for hidden states."""
     return getattr(hook, "__module__", None) == output_capturing.__name__
@@ -152,12 +113,12 @@ def is_capturing_outputs() -> bool:
     return bool(output_capturing._active_collector.get())
 
 
-def decoder_output(hidden: Tensor, cache: Any) -> Any:
+def model_output(kind: Any, **fields: Any) -> Any:
     """Its constructor takes as long as a small model's layer."""
-    output = BaseModelOutputWithPast.__new__(BaseModelOutputWithPast)
-    for name, value in (("last_hidden_state", hidden), ("cache", cache)):
+    output = kind.__new__(kind)
+    for name, value in fields.items():
         OrderedDict.__setitem__(output, name, value)
-        vars(output)[name] = value
+    vars(output).update(fields)
     return output
 
 
@@ -205,9 +166,3 @@ def joined_features(outputs: list[Any]) -> Any:
         return [join(each) for each in zip(*parts, strict=True)] if isinstance(parts[0], list | tuple) else parts[0]
 
     return type(outputs[0])(**{name: join([x[name] for x in outputs]) for name in outputs[0]})
-
-
-def kept_in_float32(model: Any) -> list[nn.Module]:
-    """The modules whose weights load as float32, whatever half dtype the model has."""
-    globs = list(model._get_dtype_plan(model.config.dtype))
-    return [x for name, x in model.named_modules() if any(fnmatchcase(f"{name}.weight", f"*{g}*") for g in globs)]

@@ -13,6 +13,8 @@ from kvfold.checks import check_tensor
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf import internals
 
+_RECURRENT_KINDS = "linear_attention", "conv"
+
 
 def pretrained_modules(model: Any) -> list[PreTrainedModel]:
     """The model and the models inside it, outermost first. Wrappers such as PEFT's are looked through."""
@@ -58,8 +60,9 @@ def is_latent(module: Any) -> bool:
     return hasattr(type(module), internals.EXPAND_METHOD) and hasattr(module, "kv_b_proj")
 
 
-def delta_layers(model: nn.Module) -> list[Any]:
-    return [x for x in model.modules() if any(kind.__name__ in internals.DELTA_LAYERS for kind in type(x).__mro__)]
+def recurrent_layers(model: nn.Module) -> list[Any]:
+    names = {*internals.DELTA_LAYERS, *internals.CONVOLUTION_LAYERS}
+    return [x for x in model.modules() if any(kind.__name__ in names for kind in type(x).__mro__)]
 
 
 def architecture(model: Any) -> Architecture:
@@ -71,13 +74,13 @@ def architecture(model: Any) -> Architecture:
         layers = list(zip(*internals.get_layer_types_and_kwargs(config), strict=True))
     except (AttributeError, TypeError, ValueError) as error:
         raise UnsupportedModel(f"{name} does not describe its layers ({error}). Use a stock cache.") from error
-    is_hybrid = any(kind == "linear_attention" for kind, _ in layers)
-    recurrent = {layer.layer_idx: _recurrent_shape(layer) for layer in delta_layers(outer)} if is_hybrid else {}
+    is_hybrid = any(kind in _RECURRENT_KINDS for kind, _ in layers)
+    recurrent = {layer.layer_idx: _recurrent_shape(layer) for layer in recurrent_layers(outer)} if is_hybrid else {}
     windows = {}
     for index, (kind, options) in enumerate(layers):
         if kind in ("full_attention", "sliding_attention"):
             windows[index] = options.get("sliding_window") or 0
-        elif kind != "dummy" and not (kind == "linear_attention" and index in recurrent):
+        elif kind != "dummy" and not (kind in _RECURRENT_KINDS and index in recurrent):
             raise UnsupportedModel(f"{name} has {kind} layers, which kvfold does not support. Use a stock cache.")
     lengths = context_length(config), rope_switch(config), _rope_base(config)
     return Architecture(len(layers), windows, recurrent, any(map(is_latent, outer.modules())), *lengths)
@@ -87,11 +90,10 @@ def _recurrent_shape(layer: Any) -> RecurrentShape:
     if hasattr(layer, "num_v_heads"):
         matrix = layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
     else:
-        matrix = layer.num_heads, layer.head_dim, layer.head_dim
-    inputs = layer.conv_kernel_size - 1, layer.conv_dim
-    return RecurrentShape(
-        inputs, matrix, 4 * math.prod(matrix) + math.prod(inputs) * layer.conv1d.weight.element_size()
-    )
+        matrix = (layer.num_heads, layer.head_dim, layer.head_dim) if hasattr(layer, "conv1d") else (0, 0, 0)
+    convolution = layer.conv1d if hasattr(layer, "conv1d") else layer.conv
+    inputs = layer.conv_kernel_size - 1, convolution.in_channels
+    return RecurrentShape(inputs, matrix, 4 * math.prod(matrix) + math.prod(inputs) * convolution.weight.element_size())
 
 
 def refuse_prefix_tuning(model: Any) -> None:

@@ -1,5 +1,7 @@
 """The recurrent layers' part of a step. They run in pieces, each of which ends where a snapshot is due."""
 
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,9 @@ from kvfold.errors import UnsupportedModel
 from kvfold.runtime.feed import Feed
 
 _NO_STATE = Recurrent(Snapshot(0, {}))
+_as_state = partial(tuple.__new__, LayerState)  # runs no Python code, which a step would pay for in each layer
+
+Stretch = tuple[int, int, int, int, int, int]
 
 
 class Piece(NamedTuple):
@@ -48,8 +53,10 @@ class RecurrentStep:
     def __init__(self, feeds: list[Feed]) -> None:
         self._layers, self._states = feeds[0].sequence.settings.model.recurrent, []
         self._pieces: dict[tuple[int, int, int], Piece] = {}
+        self._rows: list[list[tuple[Piece, int]]] = []  # each row's pieces, and its place in them
         first = 0
         for feed in feeds:
+            self._rows.append([])
             self._states.append(self._plan_row(feed, first))
             first += len(feed.ids) // TOKEN_BYTES
         self.pieces = [self._pieces[key] for key in sorted(self._pieces)]
@@ -59,6 +66,35 @@ class RecurrentStep:
             if missing := self._layers.keys() - piece.results[0].keys():
                 raise UnsupportedModel(f"Layer {min(missing)} did not go through the cache. Use a stock cache.")
         return self._states
+
+    def states(self, layers: list[int], like: Tensor) -> tuple[list[list[Tensor]], list[list[Stretch]]]:
+        """Makes room for these layers' new states, and returns `Inputs.states` and `Inputs.stretches` for a program."""
+        shapes, sets = [self._layers[layer] for layer in layers], list[list[Tensor]]()
+        numbers: dict[int, int] = {}
+
+        def number(states: dict[int, LayerState]) -> int:
+            if states and id(states) not in numbers:
+                numbers[id(states)] = len(sets)
+                sets.append([*map(Tensor.contiguous, chain.from_iterable(map(states.__getitem__, layers)))])
+            return numbers.get(id(states), -1)
+
+        for piece in self.pieces:
+            rows = len(piece.firsts)
+            for result in piece.results:
+                inputs = [like.new_empty(rows, *shape.convolution) for shape in shapes]
+                matrices = [like.new_empty(rows, *shape.matrix, dtype=torch.float32) for shape in shapes]
+                result.update(zip(layers, map(_as_state, zip(inputs, matrices, strict=True)), strict=True))
+        stretches: list[list[Stretch]] = []
+        for places in self._rows:
+            stretches.append([])
+            for piece, row in places:
+                first, count, source = piece.firsts[row], piece.length + 1 - len(piece.results), piece.sources[row]
+                before = number(source.layers), source.row
+                for result in reversed(piece.results):
+                    after = number(result), row
+                    stretches[-1].append((first, count, *before, *after))
+                    first, count, before = first + count, 1, after
+        return sets, stretches
 
     def _plan_row(self, feed: Feed, first: int) -> Recurrent:
         before, rule, ticks = feed.sequence.recurrent or _NO_STATE, feed.sequence.settings.snapshots, feed.ticks
@@ -78,6 +114,7 @@ class RecurrentStep:
                 if (piece := self._pieces.get((turn, length, drafts))) is None:
                     results: list[dict[int, LayerState]] = [{} for _ in range(min(drafts + 1, length))]
                     piece = self._pieces[turn, length, drafts] = Piece(length, drafts, [], [], results)
+                self._rows[-1].append((piece, len(piece.firsts)))
                 piece.firsts.append(first)
                 piece.sources.append(now)
                 now, *earlier = [

@@ -13,8 +13,8 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
 from kvfold.backends.base import Asking, AttentionJob, Counts, Ids, LinearKernel, Plan, Softmax, Write
-from kvfold.backends.cpu.decoder import NativeDecoder
 from kvfold.backends.cpu.linear import try_linear
+from kvfold.backends.cpu.program import NativeInterpreter
 from kvfold.backends.delta_call import DeltaCall
 from kvfold.backends.memory import Memory, Slab
 from kvfold.errors import BackendUnavailable, InvalidInput
@@ -45,7 +45,7 @@ class NativeMemory(Memory):
 class NativeBackend:
     name = "cpu"
     runs_ahead = False
-    decoder = NativeDecoder()
+    interpreter = NativeInterpreter()
 
     def new_memory(self, layout: Layout) -> Memory:
         return NativeMemory(layout)
@@ -76,7 +76,7 @@ class NativeBackend:
         return output, final
 
     def linear_kernel(self, rows: int) -> LinearKernel | None:
-        return try_linear if self.decoder.is_faster(rows, False) else None
+        return try_linear if self.interpreter.is_faster(rows, False) else None
 
 
 class NativeStep:

@@ -16,7 +16,7 @@ from kvfold.formats import Layout
 class TorchBackend:
     name = "torch"
     runs_ahead = False
-    decoder = None
+    interpreter = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

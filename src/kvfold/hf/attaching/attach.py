@@ -9,10 +9,8 @@ from transformers import PreTrainedModel
 from kvfold.errors import BackendUnavailable, InvalidInput, UnsupportedModel
 from kvfold.hf import internals
 from kvfold.hf.attaching import latent, recurrent
-from kvfold.hf.attaching.native import decoder_layers
-from kvfold.hf.attaching.overrides import LinearOverride, ModelOverride, NativeOverride, override, restore
+from kvfold.hf.attaching.overrides import LinearOverride, ModelOverride, override, restore
 from kvfold.hf.attaching.steps import ATTACHMENT, IMPLEMENTATIONS, Attachment, attachment_of, convert, probe
-from kvfold.hf.attaching.structure import recognisable
 from kvfold.hf.attaching.traced import CompiledCall, compile_model
 from kvfold.hf.caching import generate
 from kvfold.hf.caching.automatic import AutomaticCache
@@ -91,10 +89,6 @@ def _install(model: nn.Module) -> None:
                 override(part, internals.EXPAND_METHOD, latent.expand_kv)
             if type(part) is nn.Linear and "forward" not in vars(part):
                 override(part, "forward", None, LinearOverride)
-        decoder, layers = decoder_layers(outer)
-        for part in (x for root in (*layers, decoder._modules.get("norm")) if root for x in recognisable(root)):
-            if "forward" not in vars(part):
-                override(part, "forward", None, NativeOverride)
         recurrent.install(outer)
         _try_two_tokens(outer)
     except BaseException:

@@ -1,6 +1,6 @@
 """The attention and mask functions of an attached model. Only here are keys, values and rotated queries all present."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from kvfold.hf.internals import causal_mask_function, eager_attention, eager_mas
 
 _ROWS_AT_ONCE = 256
 # Tensors that models hand to every attention function, and that eager attention ignores too.
-_IRRELEVANT = {
+IRRELEVANT_TENSORS = {
     "position_ids",
     "cache_position",
     "token_type_ids",
@@ -74,7 +74,7 @@ def _paged_attention(
     if options.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise UnsupportedModel(f"{type(module).__name__} is not causal, as a kvfold cache needs. Use a stock cache.")
     for name, value in options.items():
-        if isinstance(value, Tensor) and name not in _IRRELEVANT:
+        if isinstance(value, Tensor) and name not in IRRELEVANT_TENSORS:
             raise UnsupportedModel(f"kvfold's attention does not take the argument {name!r}. Use a stock cache.")
 
     sinks = None if s_aux is None else s_aux.detach().float().flatten()
@@ -133,18 +133,6 @@ def _checked_mask(
 def paged_mask(rows: int, queries: int, window: int, device: torch.device | str = "cpu") -> Tensor:
     """A 4-D mask with no elements, which survives slicing and moving. Its shape carries the window."""
     return torch.empty(rows, 1 + window, queries, 0, dtype=torch.bool, device=device)
-
-
-def is_plain_call(options: Mapping[str, Any], window: int) -> bool:
-    """Whether a layer's keywords ask for causal attention and nothing else."""
-    mask = options.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.shape[1::2] != (1 + window, 0):
-        return False
-    tensors = {name for name, value in options.items() if isinstance(value, Tensor)} - {
-        "attention_mask",
-        "hidden_states",
-    }
-    return tensors <= _IRRELEVANT and not options.get("output_attentions") and options.get("is_causal") is not False
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

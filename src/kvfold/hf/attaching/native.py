@@ -1,298 +1,145 @@
-"""Runs a model's decoder layers as a backend's blocks, once each has been checked against its own code."""
+"""Finds a live model's program, tries it, and keeps it for as long as the model stays as it was."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from kvfold.backends.base import Softmax
-from kvfold.backends.blocks import Attention, Decoder
+from kvfold.backends.operations import Interpreter
 from kvfold.cache.settings import Architecture
-from kvfold.errors import UnsupportedModel
-from kvfold.hf import internals
-from kvfold.hf.attaching.attention import is_plain_call, paged_mask
+from kvfold.errors import first_line
 from kvfold.hf.attaching.guard import Guard
 from kvfold.hf.attaching.overrides import own_forward
-from kvfold.hf.attaching.running import ForwardPass, PassCache
-from kvfold.hf.attaching.structure import Unrecognised, blocks_of, is_plain_decoder, kind_of, passes_layers_on
+from kvfold.hf.attaching.parts import LiveWeights, has_hooks
+from kvfold.hf.attaching.running import PassCache
+from kvfold.hf.attaching.trial import try_program
+from kvfold.hf.model import architecture
+from kvfold.models.builder import Unknown
+from kvfold.models.families import FAMILIES
+from kvfold.models.program import Program
 
-# A pass this short runs consecutive layers in one call. A longer one returns in between, so that Ctrl-C is quick.
-_CHAINED_TOKENS = 128
-_TENSORS, _SWITCHES = {"input_ids", "position_ids", "attention_mask", "cache"}, {"use_cache", "return_dict"}
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
-_QUANTISED_TOLERANCE = 0.04  # a last bit of difference can round an activation the other way
-
-
-class Unit(NamedTuple):
-    """A layer, or a part of one, that has passed its check."""
-
-    kind: str
-    blocks: tuple[Any, ...]
-    attention: Attention | None
-    dtype: torch.dtype
-    turned: int  # the channels of a head that RoPE turns
-    width: int
-    is_quantised: bool
+_RECORDINGS = "output_hidden_states", "output_attentions", "output_router_logits"
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
-class Chain(NamedTuple):
-    """Consecutive layers that take the same RoPE tables and mask."""
+class Trusted(NamedTuple):
+    """A program that has passed its trial."""
 
-    blocks: tuple[Any, ...]
-    layers: list[int]
-    followers: list[nn.Module]
+    program: Program
+    decoder: "weakref.ref[nn.Module]"
+    decoder_output: type
+    output: type | None  # of the whole model, if the program may stand for all of it
+    is_wrapped: bool  # as by a model that also takes images
+    shared: tuple[str, ...]  # see `Family`
+    windows: list[int | None]  # of each layer's mask; None for a recurrent layer
+    ran: tuple[str, str | None]  # for `CacheStats`
+
+
+class _Found(NamedTuple):
+    result: Trusted | str  # or why there is none
+    # The modules from the model down to its decoder hold this, so it must not hold them.
+    spine: "list[weakref.ref[nn.Module]]"
+    facts: list[Any]
+    guard: Guard | None
+
+    def holds(self, model: nn.Module) -> bool:
+        spine = [x() for x in self.spine]
+        is_same = spine[0] is model and None not in spine and list(map(_facts, spine)) == self.facts
+        return is_same and (self.guard is None or self.guard.holds())
 
 
 class NativeModel:
-    """What has been found out about a model's modules. It is forgotten when they change, and never copied."""
+    """It is forgotten when the model changes, and never copied."""
 
     def __init__(self) -> None:
-        self.units: dict[nn.Module, Unit | str] = {}  # or why not
-        self.chains: dict[nn.Module, Chain] = {}
-        self.guard: Guard | None = None
-        self.layers: list[nn.Module] = []
-        self.decoder: Callable[[], Any] = lambda: None  # weak, since the model holds this
-        self.code: object = None  # the decoder's
-        self.may_chain = False
-        self.may_skip_code: bool | None = None  # of the decoder; None until that has been checked
+        self._found: _Found | None = None
+        self._cache: tuple[Architecture, PassCache] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
+    def current(self, model: Any, interpreter: Interpreter) -> Trusted | str:
+        found = self._found
+        if found is not None and found.holds(model):
+            return found.result
+        self._found = found = None  # so that weights which were replaced go first
+        self._found = found = _find(model, interpreter)
+        return found.result
 
-def decoder_layers(model: Any) -> tuple[nn.Module, list[nn.Module]]:
-    decoder = model.get_decoder()
-    layers = decoder._modules.get("layers")
-    return decoder, list(layers) if isinstance(layers, nn.ModuleList) else []
-
-
-def current(known: NativeModel, model: Any, backend: Decoder) -> NativeModel:
-    """`known`, if the model is still as it was."""
-    if known.guard is not None and (decoder := known.decoder()) is not None:
-        is_same = known.code == _code_of(decoder) and known.layers == list(decoder._modules.get("layers") or ())
-        if is_same and known.guard.holds():
-            return known
-    fresh, (decoder, layers) = NativeModel(), decoder_layers(model)
-    fresh.decoder, fresh.code, fresh.layers = weakref.ref(decoder), _code_of(decoder), layers
-    fresh.may_chain = passes_layers_on(decoder)
-    fresh.may_skip_code = None if fresh.may_chain and is_plain_decoder(decoder) else False
-    fresh.guard = Guard([*layers, *filter(None, [decoder._modules.get("norm")])], decoder.config, backend.stamp)
-    return fresh
+    def pass_cache(self, model: Architecture) -> PassCache:
+        """For steps that have no `Cache`. It holds nothing, so they all share one."""
+        known = self._cache
+        if known is None or known[0] != model:
+            self._cache = known = model, PassCache(model)
+        return known[1]
 
 
-def _code_of(decoder: nn.Module) -> object:
-    return type(decoder).forward, own_forward(decoder)
+def _facts(module: Any) -> Any:
+    hooks = len(module._forward_hooks), len(module._forward_pre_hooks)
+    numbers = [x for x in vars(module).values() if type(x) in (int, float)]
+    return type(module).forward, id(own_forward(module)), hooks, [*map(id, module._modules.values())], numbers
 
 
-class NativePass:
-    def __init__(self, model: NativeModel, decoder: Decoder) -> None:
-        self._model, self._decoder = model, decoder
-        self._whole, self._has_parts, self._reason = 0, False, ""
-        self._followers: list[nn.Module] = []  # of a chain that has run, last first
-        self._chained: tuple[Any, Any] = None, None  # its output and its RoPE tables
-        self._entered: Any = None  # the input of a chain of all layers
-
-    def outcome(self) -> tuple[str, str | None]:
-        """What ran, and why not all of it was native."""
-        if self._followers:
-            raise UnsupportedModel(f"{len(self._followers)} layers did not go through the cache. Use a stock cache.")
-        if self._whole and self._whole == len(self._model.layers):
-            return "native", None
-        reason = self._reason or "The layers have parts that only transformers can run, or were replaced after attach."
-        return "mixed" if self._whole or self._has_parts else "transformers", reason
-
-    def run(self, forward: ForwardPass, module: nn.Module, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-        """The module's output, or None if it has to run on its own code."""
-        x: Any = args[0] if args else options.get("hidden_states")
-        rope = options.get("position_embeddings")
-        if self._followers:
-            if module is not self._followers.pop() or x is not self._chained[0] or rope is not self._chained[1]:
-                raise UnsupportedModel("The model changes what passes between its layers. Set KVFOLD_NO_LINEAR=1.")
-            return x
-        unit = self._model.units.get(module) or self._unit(forward, module, x, rope)
-        if isinstance(unit, str) or not self._suits(forward, unit, x, rope, args, options):
-            if not self._reason:
-                place = (
-                    f"Layer {self._model.layers.index(module)}"
-                    if module in self._model.layers
-                    else type(module).__name__
-                )
-                why = unit if isinstance(unit, str) else "this input is of another kind, or quicker in PyTorch"
-                self._reason = f"{place} ran on its own code: {why}."
-            return None
-        if unit.attention is None:
-            self._has_parts |= unit.kind != "norm"
-            return self._decoder.run(unit.blocks, x.contiguous())
-        self._whole, self._has_parts = self._whole + (unit.kind == "layer"), True
-        output = self._attend(forward, module, unit, x, rope)
-        return output if unit.kind == "layer" else (output, None)
-
-    def run_decoder(self, forward: ForwardPass, decoder: Any, stock: Callable[..., Any], options: Any) -> Any:
-        """A small model's own code around its layers takes a fifth of a step, mostly for a mask that nothing reads."""
-        known, ids, positions = self._model, options.get("input_ids"), options.get("position_ids")
-        is_usual = all(
-            x is None or name in _TENSORS or (name in _SWITCHES and x is True) for name, x in options.items()
-        )
-        is_whole = forward.step.is_plain and forward.step.firsts[-1] <= _CHAINED_TOKENS and forward.packing is None
-        if not (is_usual and is_whole and decoder is known.decoder()) or ids is None or positions is None:
-            return stock(**options)
-        parts = embed, tables, norm = [decoder._modules.get(name) for name in ("embed_tokens", "rotary_emb", "norm")]
-        if not known.may_skip_code:
-            output = stock(**options)
-            if known.may_skip_code is None and self._entered is not None:
-                known.may_skip_code = (
-                    list(output) == ["last_hidden_state", "cache"]
-                    and not any(x._forward_hooks or x._forward_pre_hooks for x in parts)
-                    and torch.equal(x := embed(ids), self._entered)
-                    and all(map(torch.equal, tables(x, position_ids=positions), self._chained[1]))
-                    and torch.equal(norm(self._chained[0]), output[0])
-                )
-            return output
-        x = embed(ids)
-        options = {"position_embeddings": tables(x, position_ids=positions), "cache": forward.cache}
-        for layer in known.layers:
-            window = getattr(getattr(known.units[layer], "attention", None), "window", 0)
-            x = layer(x, attention_mask=paged_mask(*forward.shape, window), position_ids=positions, **options)
-            if len(self._followers) == len(known.layers) - 1:
-                break
-        self._followers = []
-        return internals.decoder_output(norm(x), forward.cache)
-
-    def _suits(self, forward: ForwardPass, unit: Unit, x: Any, rope: Any, args: Any, options: Any) -> bool:
-        if type(x) is not Tensor or x.dtype != unit.dtype or not x.is_cpu or x.shape[-1] != unit.width or len(args) > 1:
-            return False
-        if torch.is_autocast_enabled("cpu") or torch.is_grad_enabled() or not x.numel():
-            return False
-        if not self._decoder.is_faster(forward.step.firsts[-1], unit.is_quantised):
-            return False
-        if (attention := unit.attention) is None:
-            return True
-        cos, step = rope[0] if isinstance(rope, tuple) else None, forward.step
-        geometry = attention.kv_heads, attention.head_width, attention.head_width, x.dtype, x.dtype, x.device
-        fits = isinstance(cos, Tensor) and cos.shape[1:] == (x.shape[1], unit.turned) and len(cos) in (1, len(x))
-        fits = fits and x.shape[:-1] == forward.shape and step.geometries.get(attention.layer) == geometry
-        is_next = options.get("cache") is forward.cache and attention.layer not in forward.updated and step.firsts[-1]
-        return bool(fits and is_next and is_plain_call(options, attention.window))
-
-    def _attend(self, forward: ForwardPass, module: nn.Module, unit: Unit, x: Tensor, tables: Any) -> Tensor:
-        step, packing, heads, decoder = forward.step, forward.packing, unit.attention, self._decoder
-        assert heads is not None
-        cos, sin = tables
-        if packing is not None:
-            x, cos, sin = (packing.pack(part.expand(len(x), -1, -1)) for part in (x, cos, sin))
-        x, rope, chain = x.contiguous(), (cos.contiguous(), sin.contiguous()), Chain(unit.blocks, [heads.layer], [])
-        if step.is_plain:
-            if unit.kind == "layer" and step.firsts[-1] <= _CHAINED_TOKENS and not internals.is_capturing_outputs():
-                chain = self._model.chains.get(module) or self._chain(forward, module, unit, x, tables)
-            output = decoder.run(chain.blocks, x, step.prepared[heads.layer], rope, step.settings.key_gains)
-            step.written.update(chain.layers)
-        else:
-            queries, keys, values = (part.transpose(1, 2) for part in decoder.project(unit.blocks[0], heads, x, rope))
-            softmax = Softmax(heads.kv_heads, False, heads.scale, heads.softcap, heads.window)
-            output = decoder.finish(unit.blocks[0], step.attend(heads.layer, queries, keys, values, softmax), x)
-            output = decoder.run(unit.blocks[1:], output) if unit.blocks[1:] else output
-        forward.updated.update(chain.layers)
-        output = output if packing is None else packing.unpack(output)
-        self._followers, self._chained = chain.followers[::-1], (output, tables)
-        self._whole += len(chain.followers)
-        self._entered = x if len(chain.layers) == len(self._model.layers) else None
-        return output
-
-    def _chain(self, forward: ForwardPass, first: nn.Module, unit: Unit, x: Tensor, rope: Any) -> Chain:
-        assert unit.attention is not None
-        chain, layers = Chain(unit.blocks, [unit.attention.layer], []), self._model.layers
-        for module in layers[layers.index(first) + 1 :] if self._model.may_chain and first in layers else ():
-            other = self._model.units.get(module) or self._unit(forward, module, x, rope)
-            if not isinstance(other, Unit) or other.kind != "layer" or other.attention is None:
-                break
-            if other.attention.window != unit.attention.window or other.attention.layer != chain.layers[-1] + 1:
-                break
-            if (other.dtype, other.turned, other.is_quantised) != (unit.dtype, unit.turned, unit.is_quantised):
-                break
-            chain = Chain(
-                chain.blocks + other.blocks, [*chain.layers, other.attention.layer], [*chain.followers, module]
-            )
-        self._model.chains[first] = chain
-        return chain
-
-    def _unit(self, forward: ForwardPass, module: nn.Module, x: Any, rope: Any) -> Unit | str:
-        if type(x) is not Tensor or x.dtype not in _TOLERANCES or torch.is_autocast_enabled("cpu"):
-            return "its input is not a plain tensor of 16 or 32 bits"
-        if self._model.guard is None or not self._model.guard.covers(module):
-            return "it is not one of the decoder's layers"
-        turned = rope[0].shape[-1] if isinstance(rope, tuple) else 0
-        try:
-            unit: Unit | str = _checked(self._decoder, forward.step.settings.model, module, x.dtype, turned)
-        except Unrecognised as error:
-            unit = str(error)
-        self._model.units[module] = unit
-        return unit
+def _find(model: Any, interpreter: Interpreter) -> _Found:
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    path = names[decoder].split(".") if names.get(decoder) else []
+    spine = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    references, facts = [weakref.ref(x) for x in spine], list(map(_facts, spine))
+    if decoder not in names or decoder.config.model_type not in FAMILIES:
+        return _Found(f"kvfold has no table for a model of type {model.config.model_type}.", references, facts, None)
+    weights = LiveWeights(decoder)
+    try:
+        result: Trusted | str = _trusted(spine, head, weights, names, interpreter)
+    except Unknown as unknown:
+        result = f"{names.get(unknown.module) or 'The model'} {unknown.cause}."
+    roots = [*decoder.children(), *([] if head is None else [head])]
+    code = [place for places in weights.code.values() for place in places]
+    return _Found(result, references, facts, Guard(roots, decoder.config, interpreter.stamp, weights.read, code))
 
 
-@torch.no_grad()
-def _checked(decoder: Decoder, model: Architecture, module: nn.Module, dtype: torch.dtype, turned: int) -> Unit:
-    """Runs three tokens through the module's own code and through its blocks. Both get one result for attention."""
-    generator, kind = torch.Generator().manual_seed(0), kind_of(module)
-    if kind is None:
-        raise Unrecognised("its code, or that of a part, is not of a known form")
+def _trusted(
+    spine: list[Any], head: Any, weights: LiveWeights, names: dict[nn.Module, str], interpreter: Interpreter
+) -> Trusted:
+    decoder, shape = spine[-1], architecture(spine[0])
+    config, family = decoder.config, FAMILIES[decoder.config.model_type]
+    if objection := weights.objection(decoder):
+        raise Unknown(decoder, objection)
+    if asked := next((name for name in _RECORDINGS if getattr(config, name, False)), None):
+        raise Unknown(decoder, f"has {asked} in its config")
+    if not config.return_dict or getattr(config, "is_causal", True) is False or decoder.dtype not in _DTYPES:
+        raise Unknown(decoder, "is not a causal model of 16 or 32 bits that returns named outputs")
+    if any(has_hooks(x) or weights.objection(x) for x in spine):
+        head = None
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(1, 3, *shape, generator=generator, dtype=torch.float32, device="cpu")
-
-    def attend(*call: Any) -> Tensor:
-        asked.extend(call)
-        return attended
+    def build(refused: dict[nn.Module, Unknown]) -> Program:
+        return Program(family, decoder, head, weights, shape.windows, refused, interpreter, decoder.dtype)
 
     try:
-        blocks = blocks_of(module)
-        # Small, so that the sum with the input does not drown what a layer adds.
-        x, heads = (random(blocks[0].width) * (0.01 if kind == "layer" else 1)).to(dtype), blocks[0].attention
-        options: dict[str, Any] = {}
-        cache, asked = PassCache(model), list[Any]()
-        if heads is not None:
-            angles = 3 * random(turned // 2).repeat(1, 1, 2)
-            rope, attended = (
-                (angles.cos().to(dtype), angles.sin().to(dtype)),
-                random(heads.heads, heads.head_width).to(dtype),
-            )
-            options = {
-                "position_embeddings": rope,
-                "cache": cache,
-                "attention_mask": paged_mask(1, 3, model.windows[heads.layer]),
-            }
-        step: Any = SimpleNamespace(settings=SimpleNamespace(model=model), attend=attend)
-        output = ForwardPass(cache, step, 1, 3, 0, None).run(lambda: type(module).forward(module, x, **options))
-        expected, actual = [output[0] if kind == "attention" else output], []
-        if heads is not None:
-            layer, *tensors, softmax, _ = asked
-            if layer != heads.layer or softmax.sinks is not None:
-                raise Unrecognised("its attention has parts of its own")
-            heads = heads._replace(scale=softmax.scale, softcap=softmax.softcap, window=softmax.window)
-            blocks[0] = blocks[0]._replace(attention=heads)
-            expected += [part.transpose(1, 2) for part in tensors]
-        bound = tuple(map(decoder.bind, blocks))
-        if heads is None:
-            actual = [decoder.run(bound, x)]
-        else:
-            half = decoder.finish(bound[0], attended, x)
-            actual = [decoder.run(bound[1:], half) if bound[1:] else half, *decoder.project(bound[0], heads, x, rope)]
-    except (
-        AttributeError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        ZeroDivisionError,
-        UnsupportedModel,
-    ) as error:
-        raise Unrecognised(f"it could not be tried ({str(error).rstrip('.')})") from error
-    is_quantised = any(matrix.bits for block in blocks for matrix in block.inward)
-    tolerance = max(_TOLERANCES[dtype], _QUANTISED_TOLERANCE * is_quantised)
-    for ours, theirs in zip(actual, expected, strict=True):
-        is_alike = ours.shape == theirs.shape and ours.dtype == theirs.dtype
-        if not (is_alike and (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()):
-            raise Unrecognised("it computes something else than its parts suggest")
-    return Unit(kind, bound, heads, dtype, turned, blocks[0].width, is_quantised)
+        program = build({})
+        top = spine[0] if program.vocabulary else decoder
+        verdict = try_program(program, top, decoder, {*spine, *weights.read}, shape)
+        if wrong := [decoder.layers[index] for index in verdict.wrong_layers]:
+            program = build({x: Unknown(x, "computes something else than its family's table") for x in wrong})
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise Unknown(decoder, f"could not be tried as a program ({first_line(error)})") from error
+    if not verdict.has_right_ends:
+        raise Unknown(decoder, "computes something else around its layers than its family's table")
+    outputs = verdict.decoder_output, verdict.output
+    # A layer that reads another's keys is unknown to the cache, and has the window of its kind.
+    kinds = getattr(config, "layer_types", None) or range(config.num_hidden_layers)
+    by_kind = {kinds[layer]: window for layer, window in shape.windows.items()}
+    windows = [shape.windows.get(layer, by_kind.get(kind)) for layer, kind in enumerate(kinds)]
+    facts = len(spine) > 2, family.shared, windows, _ran(program, names)
+    return Trusted(program, weakref.ref(decoder), *outputs, *facts)
+
+
+def _ran(program: Program, names: dict[nn.Module, str]) -> tuple[str, str | None]:
+    called = [x for x in program.targets if x.layer is not None]
+    if not called:
+        return "native", None
+    name, (blamed, cause) = names[called[0].module], called[0].unknown
+    part = "it" if blamed is called[0].module else names.get(blamed, "a part").replace(f"{name}.", "its ")
+    is_none = sum(x.role == "layer" for x in called) == len(program.marks) - 1
+    return "transformers" if is_none else "mixed", f"{name} ran on its own code: {part} {cause}."

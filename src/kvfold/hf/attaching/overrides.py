@@ -97,17 +97,6 @@ class LinearOverride(Override):
         return type(layer).forward(layer, input)  # type: ignore[no-any-return]
 
 
-class NativeOverride(Override):
-    """Offers the running pass's native runner a decoder layer, or a part of one."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
-        forward = None if torch.compiler.is_compiling() else running.forward
-        if forward and forward.runner and (output := forward.runner.run(forward, module, args, kwargs)) is not None:
-            return output
-        return type(module).forward(module, *args, **kwargs)
-
-
 def override(module: nn.Module, name: str, function: Method | None, kind: type[Override] = Override) -> None:
     previous = vars(module).get(name)
     if not isinstance(previous, Override):

@@ -1,4 +1,4 @@
-"""Puts the delta-rule kernel, and the cache's recurrent state, into one model's delta layers."""
+"""Puts the delta-rule kernel, and the cache's recurrent state, into one model's recurrent layers."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from kvfold.errors import UnsupportedModel
 from kvfold.hf import internals
 from kvfold.hf.attaching.overrides import Method, override
 from kvfold.hf.attaching.running import PassCache
-from kvfold.hf.model import delta_layers
+from kvfold.hf.model import recurrent_layers
 
 
 class _StandIn(nn.Module):
@@ -39,14 +39,17 @@ class _Rule(_StandIn):
 
 class _Convolution(_StandIn):
     def forward(self, conv1d: Any, hidden_states: Tensor, cache: Any, layer_idx: int, **options: Any) -> Any:
-        if not isinstance(cache, PassCache):
+        is_bare = cache is None and hidden_states.is_cpu and not any(isinstance(x, Tensor) for x in options.values())
+        if not (isinstance(cache, PassCache) or (is_bare and hidden_states.dtype != torch.float64)):
             return self.original(conv1d, hidden_states, cache, layer_idx, **options)
-        taps, tokens = conv1d.weight[:, 0].T.float().contiguous(), hidden_states.shape[2]
-        forward, inputs = cache.running_pass(), hidden_states.mT
-        state = forward.piece_state
+        taps, tokens, inputs = conv1d.weight[:, 0].T.float().contiguous(), hidden_states.shape[2], hidden_states.mT
+        forward = None if is_bare else cache.running_pass()
+        state = forward and forward.piece_state
         earlier = inputs.new_zeros(len(inputs), len(taps) - 1, inputs.shape[2]) if state is None else state.convolution
-        forward.piece_inputs = torch.cat([earlier, inputs], 1)
-        inputs = forward.piece_inputs.float()
+        inputs = torch.cat([earlier, inputs], 1)
+        if forward:
+            forward.piece_inputs = inputs
+        inputs = inputs.float()
         # A sum of shifted products: PyTorch's depthwise convolution is slow on CPU.
         output = inputs[:, :tokens] * taps[0] if conv1d.bias is None else inputs[:, :tokens] * taps[0] + conv1d.bias
         for shift in range(1, len(taps)):
@@ -59,7 +62,7 @@ _STAND_INS = dict.fromkeys(internals.DELTA_RULES, _Rule) | {internals.DELTA_CONV
 
 
 def install(model: nn.Module) -> None:
-    for layer in delta_layers(model):
+    for layer in recurrent_layers(model):
         functions = internals.routed_functions(layer)
         for name, function in list(functions.items()):
             if stand_in := _STAND_INS.get(internals.routed_name(function)):
@@ -73,7 +76,7 @@ def install(model: nn.Module) -> None:
 
 
 def uninstall(model: nn.Module) -> None:
-    for layer in delta_layers(model):
+    for layer in recurrent_layers(model):
         functions = internals.routed_functions(layer)
         functions.update({name: f.original for name, f in functions.items() if isinstance(f, _StandIn)})
 
@@ -96,5 +99,8 @@ def _forward_in_pieces(
         else:
             places = torch.tensor(piece.firsts)[:, None] + torch.arange(piece.length)
             output[places] = stock(tokens[places], cache=cache, **options).to(output.dtype)
+        if not hasattr(layer, "conv1d"):  # a layer with no delta rule tells the cache nothing
+            no_matrix = tokens.new_empty(len(piece.firsts), 0, 0, 0, dtype=torch.float32)
+            piece.record(layer.layer_idx, forward.piece_inputs, [no_matrix] * len(piece.results))
     forward.piece = forward.piece_state = forward.piece_inputs = None
     return output.view_as(hidden_states) if packing is None else packing.unpack(output[None])

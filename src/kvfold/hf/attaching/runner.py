@@ -4,19 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kvfold.cache.history import History
 from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.attach import attach
-from kvfold.hf.attaching.steps import attachment_of, probe, replayed, run_feeds
+from kvfold.hf.attaching.steps import attachment_of, probe, replayed, runnable
 from kvfold.hf.caching.cache import Cache
 from kvfold.hf.caching.stats import CacheStats, describe
 from kvfold.hf.images.media import MediaPrompt
 from kvfold.hf.model import end_tokens, input_device, invocations, outer_model, text_config
 from kvfold.runtime.compression import apply_changes, plan_changes
-from kvfold.runtime.feed import Feed
 from kvfold.setting import Setting
 from kvfold.storage.cache_file import Rows
 
@@ -29,6 +28,7 @@ class Runner:
         if not self.model.can_generate():
             raise UnsupportedModel(f"{type(self.model).__name__} has no language head. Load a causal language model.")
         self.settings = Cache.from_setting(model, setting, tokenizer).state.settings
+        self.run = runnable(self.model).run
         self.generation_config = self.model.generation_config
         self.end_tokens = end_tokens(self.model)
         self.vocabulary: int = text_config(model).vocab_size
@@ -55,9 +55,6 @@ class Runner:
         if not (model_inputs or attachment_of(self.model).placeholders):
             return None
         return MediaPrompt.checked(self.model, torch.as_tensor(prompt)[None], model_inputs)
-
-    def run(self, feeds: list[Feed], logits_at: list[int]) -> tuple[Tensor, list[Sequence]]:
-        return run_feeds(self.model, feeds, logits_at)
 
     def stats(self, sequence: Sequence, reused: int) -> CacheStats:
         rows, backend = (

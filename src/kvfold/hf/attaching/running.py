@@ -30,7 +30,7 @@ class ForwardPass:
         self.packing = None if real is None else Packing(real)
         self.updated: set[int] = set()
         self.linear: LinearKernel | None = None
-        self.runner: Any = None  # a `NativePass`, if layers may run natively
+        self.trusted: Any = None  # a `Trusted`, if the model's program may run
         self.ran: tuple[str | None, str | None] = None, None  # what ran it, and why not all of it was native
         self.piece: Piece | None = None  # that a recurrent layer is running, with its state and convolution inputs
         self.piece_state: Any = None

@@ -1,7 +1,7 @@
 """Runs steps on an attached model."""
 
-import math
 import os
+from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,15 +19,17 @@ from kvfold.cache.spec import Geometry
 from kvfold.errors import InvalidInput
 from kvfold.hf import internals
 from kvfold.hf.attaching.graphs import SWITCH, Graphs
-from kvfold.hf.attaching.native import NativeModel, NativePass, current
-from kvfold.hf.attaching.overrides import STOCK_LINEAR
-from kvfold.hf.attaching.running import NOT_ATTACHED, ForwardPass, PassCache
+from kvfold.hf.attaching.native import NativeModel
+from kvfold.hf.attaching.passes import Tokens, admit
+from kvfold.hf.attaching.running import NOT_ATTACHED, ForwardPass
 from kvfold.hf.attaching.traced import Tracer, call_stock, run_traced
 from kvfold.hf.images.media import add_media
 from kvfold.hf.model import architecture, input_device, last_logits_only
+from kvfold.models.model import Model
+from kvfold.models.program import Program
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.replay import score_by_replay
-from kvfold.runtime.step import GeometryChanged, Listener, Probe, Step
+from kvfold.runtime.step import Listener, Probe, Step
 
 Result = TypeVar("Result")
 
@@ -58,15 +60,24 @@ def attachment_of(model: nn.Module) -> Attachment:
     return attachment
 
 
-def run_feeds(
-    model: PreTrainedModel, feeds: list[Feed], logits_at: list[int] | None = None
-) -> tuple[Tensor, list[Sequence]]:
-    """One step for any sequences of the model, with no padding. What the policies have to do is left pending.
+class _Origin:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
 
-    Returns the logits after each feed, or else at `logits_at` among all their tokens, and the new sequences.
-    A feed of a prompt with images comes from `MediaPrompt.complete`.
-    """
-    return with_step(model, feeds, lambda step: (_run_packed(model, step, logits_at), step.commit()))
+    def geometries(self, is_new: bool) -> dict[int, Geometry]:
+        attachment = attachment_of(self._model)
+        return self.probe() if is_new and attachment.probed_as != _conditions(self._model) else attachment.geometries
+
+    def probe(self) -> dict[int, Geometry]:
+        return probe(self._model)
+
+    def packed(self, step: Step, logits_at: abc.Sequence[int]) -> "PackedPass":
+        return PackedPass(self._model, step, logits_at)
+
+
+def runnable(model: PreTrainedModel) -> Model:
+    """A feed of a prompt with images comes from `MediaPrompt.complete`."""
+    return Model(_Origin(model))
 
 
 def replayed(model: PreTrainedModel, sequence: Sequence, before_pass: Callable[[], object] = tuple) -> Sequence:
@@ -74,51 +85,49 @@ def replayed(model: PreTrainedModel, sequence: Sequence, before_pass: Callable[[
 
     def run(feed: Feed, see: Listener) -> None:
         before_pass()
-        with_step(model, [feed], lambda step: _run_packed(model, step), see)
+        runnable(model).run([feed], [], see)
 
     return score_by_replay(sequence, run)
 
 
-def with_step(
-    model: PreTrainedModel, feeds: list[Feed], use: Callable[[Step], Result], listener: Listener | None = None
-) -> Result:
-    """A step is planned for the keys that the layers gave when last tried. If those change, it starts again."""
-    attachment = attachment_of(model)
-    if not feeds[0].sequence.ids and attachment.probed_as != _conditions(model):
-        probe(model)
-    while True:
-        geometries, step = attachment.geometries, Step.__new__(Step)
-        try:
-            Step.__init__(step, feeds, geometries, listener)
-            return use(step)
-        except GeometryChanged:
-            if probe(model) == geometries:
-                raise
-        finally:
-            step.close()
+class PackedPass(Tokens):
+    """The rows of a step one after another, as one entry of a batch."""
 
+    def __init__(self, model: PreTrainedModel, step: Step, wanted: abc.Sequence[int]) -> None:
+        self._model, self._attachment, self.wanted, total = model, attachment_of(model), wanted, step.firsts[-1]
+        self._ids = np.frombuffer(b"".join([feed.ids for feed in step.feeds]), np.int32).astype(np.int64)
+        starts = [feed.sequence.length + feed.sequence.position_shift for feed in step.feeds]
+        positions = np.arange(total) + np.repeat(np.subtract(starts, step.firsts[:-1]), step.counts)
+        forward = ForwardPass(self._attachment.native.pass_cache(step.settings.model), step, 1, total, 0, None)
+        admit(forward, model, self._attachment.native, has_gradients=False)
+        super().__init__(forward, torch.from_numpy(self._ids[None]), torch.from_numpy(positions[None]))
 
-def run_pass(model: PreTrainedModel, forward: ForwardPass, call: Callable[[], Result]) -> Result:
-    """Lends the pass whatever its backend has for the model's layers, and runs it."""
-    step, attachment = forward.step, attachment_of(model)
-    backends = {step.settings.pools.backend(device) for device in {x.device for x in step.geometries.values()}}
-    backend, reason = next(iter(backends), None), None
-    if os.environ.get("KVFOLD_NO_LINEAR") == "1":
-        reason = "KVFOLD_NO_LINEAR is set."
-    elif backend is None or backend.decoder is None or len(backends) > 1:
-        reason = "Only the cpu backend runs a model's layers."
-    else:
-        forward.linear = backend.linear_kernel(math.prod(forward.shape)) if nn.Linear.forward is STOCK_LINEAR else None
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-            reason = "Gradients or autocast are on. Run the model under torch.no_grad(), without autocast."
-        elif nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-            reason = "A hook is registered for all modules."
-        else:
-            attachment.native = current(attachment.native, model, backend.decoder)
-            forward.runner = NativePass(attachment.native, backend.decoder)
-    result = forward.run(call)
-    forward.ran = forward.runner.outcome() if forward.runner else ("transformers", reason)
-    return result
+    def whole_program(self) -> Program | None:
+        trusted, placeholders = self.forward.trusted, self._attachment.placeholders
+        has_media = placeholders and (self._ids.min() < 0 or np.isin(self._ids, placeholders).any())
+        return trusted.program if trusted and trusted.output and not has_media else None
+
+    def result(self, logits: Tensor) -> Tensor:
+        self._attachment.ran = self.forward.trusted.ran
+        return logits
+
+    @torch.no_grad()
+    def run_own_code(self) -> Tensor:
+        model, forward, wanted, device = self._model, self.forward, list(self.wanted), input_device(self._model)
+        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(self._ids[None]), "position_ids": self.positions}
+        inputs = {name: x.to(device) for name, x in inputs.items()} | last_logits_only(model)
+        if any(feed.media for feed in forward.step.feeds):
+            add_media(inputs, forward.step.feeds, forward.step.firsts)
+        # Given a count, Gemma 4 drops the earlier queries of its last layers, which takes the pass for one row.
+        if (is_sliced := "logits_to_keep" in inputs) and (
+            wanted != [len(self._ids) - 1] or len(forward.step.feeds) > 1
+        ):
+            inputs["logits_to_keep"] = torch.tensor(wanted, dtype=torch.long, device=device)
+        output: Tensor = forward.run(lambda: model(**inputs, cache=forward.cache, use_cache=True, return_dict=True))[0][
+            0
+        ]
+        self._attachment.ran = forward.ran
+        return output if is_sliced else output[wanted]
 
 
 def run_decoding(
@@ -137,7 +146,7 @@ def run_decoding(
 
 
 def forget_weights(model: nn.Module) -> None:
-    """Lets go of the tensors that native blocks and graphs read, which the model may be about to replace."""
+    """Lets go of the tensors that the program and graphs read, which the model may be about to replace."""
     if (attachment := vars(model).get(ATTACHMENT)) is not None:
         attachment.native, attachment.graphs = NativeModel(), Graphs()
 
@@ -155,7 +164,7 @@ def probe(model: PreTrainedModel) -> dict[int, Geometry]:
     try:
         for module in training:
             module.training = False
-        _run_packed(model, step)
+        PackedPass(model, step, [1]).run_own_code()
     finally:
         for module in training:
             module.training = True
@@ -178,7 +187,7 @@ def first_values(model: PreTrainedModel, ids: NDArray[np.int32]) -> tuple[int, T
             raise Found(layer, values[0])
 
     try:
-        _run_packed(model, FirstLayer([_bare_feed(model, encode_ids(ids))]))
+        PackedPass(model, FirstLayer([_bare_feed(model, encode_ids(ids))]), [len(ids) - 1]).run_own_code()
     except Found as found:
         return found.args[0], found.args[1]
     raise AssertionError
@@ -191,26 +200,3 @@ def _bare_feed(model: PreTrainedModel, ids: bytes) -> Feed:
 def _conditions(model: PreTrainedModel) -> object:
     device = input_device(model)
     return device, model.dtype, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-
-
-@torch.no_grad()
-def _run_packed(model: PreTrainedModel, step: Step, logits_at: list[int] | None = None) -> Tensor:
-    device, total = input_device(model), step.firsts[-1]
-    ids = np.frombuffer(b"".join(feed.ids for feed in step.feeds), np.int32).astype(np.int64)
-    starts = [feed.sequence.length + feed.sequence.position_shift for feed in step.feeds]
-    positions = np.arange(total) + np.repeat(np.subtract(starts, step.firsts[:-1]), step.counts)
-    inputs: dict[str, Any] = {"input_ids": ids, "position_ids": positions}
-    inputs = {name: torch.from_numpy(x)[None].to(device) for name, x in inputs.items()} | last_logits_only(model)
-    if any(feed.media for feed in step.feeds):
-        add_media(inputs, step.feeds, step.firsts)
-    wanted = [first - 1 for first in step.firsts[1:]] if logits_at is None else logits_at
-    # Given a count, Gemma 4 drops the earlier queries of its last layers, which takes the pass for one row.
-    if (is_sliced := "logits_to_keep" in inputs) and (wanted != [total - 1] or len(step.feeds) > 1):
-        inputs["logits_to_keep"] = torch.tensor(wanted, dtype=torch.long, device=device)
-    cache = PassCache(step.settings.model)
-    forward = ForwardPass(cache, step, 1, total, 0, None)
-    output: Tensor = run_pass(model, forward, lambda: model(**inputs, cache=cache, use_cache=True, return_dict=True))[
-        0
-    ][0]
-    attachment_of(model).ran = forward.ran
-    return output if is_sliced else output[wanted]

@@ -1,7 +1,7 @@
 """A model's forward pass with a `Cache`: checks that it continues what the cache holds, and makes it one step."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,18 @@ from kvfold.cache.sequence import UNKNOWN, Sequence
 from kvfold.cache.spec import RECENT_TOKENS
 from kvfold.checks import has_data, refuse_tracing
 from kvfold.errors import InvalidInput, forget_locals
+from kvfold.hf import internals
 from kvfold.hf.attaching.overrides import Method
+from kvfold.hf.attaching.passes import Tokens, admit, last_of_rows, run_decoder, unusual_input
 from kvfold.hf.attaching.running import ForwardPass, PassCache, running
-from kvfold.hf.attaching.steps import attachment_of, run_decoding, run_pass, with_step
+from kvfold.hf.attaching.steps import attachment_of, run_decoding, runnable
 from kvfold.hf.attaching.traced import TracedCache, Tracer, can_trace, resuming
 from kvfold.hf.caching.cache import Cache
 from kvfold.hf.caching.padding import mask_of, padding_of, repeated
 from kvfold.hf.caching.tokens import image_positions, media_of, new_shifts, token_ids
 from kvfold.hf.images.media import MediaPrompt
 from kvfold.hf.model import check_context
+from kvfold.models.program import Program
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
 from kvfold.storage.cache_file import Rows
@@ -45,8 +48,10 @@ def forward(model: PreTrainedModel, stock: Method, *args: Any, **kwargs: Any) ->
         found = [x for x in (*kwargs.values(), *args) if isinstance(x, PassCache) and not isinstance(x, TracedCache)]
         return _leave_graph(model, stock, args, kwargs) if found else stock(*args, **kwargs)
     inner = running.forward
-    if inner is not None and inner.runner and not args and kwargs.get("cache") is inner.cache:
-        return inner.runner.run_decoder(inner, model, stock, kwargs)
+    if inner is not None and inner.trusted and model is inner.trusted.decoder():
+        inputs = _by_keyword(stock, args, kwargs)
+        if inputs.get("cache") is inner.cache:
+            return run_decoder(inner, stock, inputs)
     cache = find_cache(args, kwargs)
     if cache is None or (inner is not None and inner.cache is cache):
         return stock(*args, **kwargs)
@@ -80,10 +85,40 @@ def _all_or_nothing(
         raise
 
 
+def _by_keyword(stock: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs if args else kwargs
+
+
+class _PaddedPass(Tokens):
+    """A step, as a call of a model's `forward` has asked for it."""
+
+    def __init__(self, forward: ForwardPass, inputs: Mapping[str, Any], model: Any, call: Callable[[], Any]) -> None:
+        self._model, self._inputs, self._call = model, inputs, call
+        self.forward, self.wanted = forward, last_of_rows(*forward.shape, inputs.get("logits_to_keep"))
+
+    def whole_program(self) -> Program | None:
+        trusted, inputs = self.forward.trusted, self._inputs
+        if not (trusted and trusted.output) or trusted.is_wrapped or self._model is trusted.decoder():
+            return None
+        is_usual = not (unusual_input(inputs) or self.forward.packing or internals.is_capturing_outputs())
+        if not is_usual or inputs.get("labels") is not None or type(inputs.get("logits_to_keep", 0)) is not int:
+            return None
+        super().__init__(self.forward, inputs["input_ids"], inputs.get("position_ids"))
+        return trusted.program  # type: ignore[no-any-return]
+
+    def result(self, logits: Tensor) -> Any:
+        forward = self.forward
+        forward.ran = forward.trusted.ran
+        return internals.model_output(forward.trusted.output, logits=self.padded(logits), cache=forward.cache)
+
+    def run_own_code(self) -> Any:
+        return self._call()
+
+
 def _run(
     model: PreTrainedModel, cache: Cache, stock: Method, args: Any, kwargs: Any, undo: list[Rows], tracer: Tracer | None
 ) -> Any:
-    inputs = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs if args else kwargs
+    inputs = _by_keyword(stock, args, kwargs)
     refuse_tracing()
     cache.state.check_model(model)
     cache.state.publish([cache.state.rows], undo)
@@ -109,17 +144,27 @@ def _run(
     padding = rows.padding if real is None else padding_of(np.concatenate([mask_of(rows), real], 1))
     new = [Rows([], columns + tokens, padding, rows.drafted + tokens if is_draft else 0, rows.reused)]
 
-    def use(step: Step) -> Any:
-        call = (lambda: stock(*args, **kwargs)) if args else (lambda: stock(**inputs))
-        own, output = ForwardPass(cache, step, count, tokens, columns, real), None
-        if (tracer or cache.state.backend.runs_ahead) and can_trace(own, inputs, padding is not None):
-            output = run_decoding(model, own, stock, inputs, tracer)
-        output = run_pass(model, own, call) if output is None else output
-        cache.state.ran = own.ran
-        new[0].sequences.extend(step.commit())
-        return output
+    passes: list[ForwardPass] = []
 
-    output = with_step(model, _feeds(model, cache, rows.sequences, inputs, real, media, columns), use)
+    def dress(step: Step) -> _PaddedPass:
+        passes[:] = [own := ForwardPass(cache, step, count, tokens, columns, real)]
+        is_traced = (tracer or cache.state.backend.runs_ahead) and can_trace(own, inputs, padding is not None)
+        if not (is_traced and tracer):
+            admit(own, cache.state.outer_model() or model, attachment_of(model).native, torch.is_grad_enabled())
+
+        def call() -> Any:
+            if is_traced and (output := run_decoding(model, own, stock, inputs, tracer)) is not None:
+                return output
+            if own.trusted and model is own.trusted.decoder():
+                return own.run(lambda: run_decoder(own, stock, inputs))
+            return own.run(lambda: stock(*args, **kwargs) if args else stock(**inputs))
+
+        return _PaddedPass(own, inputs, model, call)
+
+    feeds = _feeds(model, cache, rows.sequences, inputs, real, media, columns)
+    output, new[0].sequences[:] = runnable(model).run(feeds, dress=dress)
+    cache.state.ran = passes[0].ran
+    del feeds
     del rows
     cache.state.publish(new, undo, compress=not is_draft)
     cache.state.undo = None

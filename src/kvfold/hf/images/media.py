@@ -43,7 +43,7 @@ class _Piece(NamedTuple):
 class MediaPrompt:
     """`input_ids` [rows, tokens] and a processor's other outputs. An image is encoded only when a pass needs it.
 
-    To run one through `run_feeds`, make it with `checked`, match prefixes against `ids[0]`, cut feeds from
+    To run one through `Model.run`, make it with `checked`, match prefixes against `ids[0]`, cut feeds from
     `ids[0]` at any points, and pass each through `complete`. One thread uses it at a time.
     """
 
@@ -126,7 +126,7 @@ class MediaPrompt:
         return not (self._pieces or any(self._inputs[name].any() for name in self._inputs.keys() & _PER_TOKEN))
 
     def complete(self, feed: Feed) -> Feed:
-        """The feed, ready for `run_feeds`. Its sequence and ids begin as the first row does, and may go on past it."""
+        """The feed, ready for `Model.run`. Its sequence and ids begin as the first row does, and may go on past it."""
         start = feed.sequence.length
         if start >= self.stop:
             return feed
