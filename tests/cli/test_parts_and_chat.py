@@ -74,7 +74,12 @@ def test_answers_are_joined_and_name_their_files():
     assert log[:4] == ["submit"] * 3 + ["wait"]
     assert ["At five." in joiner.asked[0], "NOT FOUND" in joiner.asked[0]] == [True, False]
     assert joined(["Not found.", "At six."], joiner) == ("At six.", ["1.txt"])
-    assert joined(["Not found.", "It is NOT FOUND."], joiner) == ("No part of the text answers that.", [])
+    assert joined(["NOT FOUND\n\nSorry.", "It does not say. NOT FOUND."], joiner) == (
+        "No part of the text answers that.",
+        [],
+    )
+    for answer in ("It is 404 NOT FOUND.", "Not found errors are logged.", "It opens at six. The fee is NOT FOUND."):
+        assert joined(["NOT FOUND", answer], joiner) == (answer, ["1.txt"])
 
 
 def test_more_answers_than_fit_are_joined_in_rounds():

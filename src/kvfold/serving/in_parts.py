@@ -14,7 +14,11 @@ from kvfold.text.tokens import TooLong
 
 # Longer parts are slower to read, and a model misses more in them.
 _MOST_PART_TOKENS = 16_384
-_NOTHING = re.compile(r"\W*(answer\W*)?not found\b|.*(?-i:NOT FOUND)\W*$", re.IGNORECASE | re.DOTALL)
+# The words alone, or after a denial. An answer that only contains them, such as "404 NOT FOUND", is an answer.
+_NOTHING = re.compile(
+    r"\W*(answer\W*)?not found(?! *\w)|(?!.*\b(but|however)\b)[^.]*(\bnot? |n't ).*(?-i:NOT FOUND)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class _Finding(NamedTuple):
@@ -67,6 +71,7 @@ def answer_in_parts(
     else:
         unfinished = next((answer for answer in answers if not answer.text and answer.reasoning), None)
         final = found[0][0] if found else unfinished or answers[0]._replace(text="No part of the text answers that.")
+        final = final._replace(tokens_per_second=None)  # its tokens came while others were waited for
         if final.reasoning:
             show_reasoning(final.reasoning)
         show(final.text)
