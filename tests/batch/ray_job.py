@@ -30,7 +30,7 @@ def job(output, arguments):
         yield from hand_out(self)
         assert slot.running is not None
         os.kill(worker, signal.SIGKILL)
-        print(json.dumps({"lines_at_kill": lines}), flush=True)
+        print(json.dumps({"lines_at_kill": lines}), file=sys.__stdout__, flush=True)
 
     _Schedule._hand_out = kill_the_first_that_has_answered
     main(["batch", *arguments, "--output", output, "--workers", "2"])

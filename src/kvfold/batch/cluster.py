@@ -1,8 +1,10 @@
 """Runs a job's tasks on the actors of a Ray cluster. Only this process writes results, so each is written once."""
 
+import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,15 +50,15 @@ class _Slot:
 def run_on_ray(
     address: str, workers: int | None, recipe: Recipe, plan: list[list[Task]]
 ) -> Generator[Finished, None, None]:
-    ray = connect(address)
-    try:
-        count, resources = share_out(
-            [node["Resources"] for node in ray.nodes() if node["Alive"]], workers, recipe.device
-        )
-        kind = ray.remote(**resources)(_RemoteWorker)
-        yield from _Schedule(ray, kind, recipe, plan).run(min(count, sum(map(len, plan))))
-    finally:
-        ray.shutdown()
+    with redirect_stdout(sys.stderr):  # Ray prints there when a worker dies, which would spoil --json
+        ray = connect(address)
+        try:
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            count, resources = share_out(nodes, workers, recipe.device)
+            kind = ray.remote(**resources)(_RemoteWorker)
+            yield from _Schedule(ray, kind, recipe, plan).run(min(count, sum(map(len, plan))))
+        finally:
+            ray.shutdown()
 
 
 class _Schedule:
