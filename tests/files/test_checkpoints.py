@@ -199,6 +199,15 @@ def test_a_folder_with_tekken_json(tmp_path):
     (folder / "tekken.json").write_text(json.dumps(older | {"vocab": tekken["vocab"]}))
     tokenizer = load_tokenizer(str(folder))
     assert (encode_chat(tokenizer, chat), tokenizer("He").input_ids) == ([1, 3, 286], [1, 286])
+    (folder / "chat_template.jinja").unlink()
+    chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
+    for version, expected in (
+        ("v7", "<s>[SYSTEM_PROMPT]s[/SYSTEM_PROMPT][INST]u[/INST]a</s>[INST]u[/INST]"),
+        ("v3", "<s>[INST]u[/INST]a</s>[INST]s\n\nu[/INST]"),
+    ):
+        older["config"]["version"] = version
+        (folder / "tekken.json").write_text(json.dumps(older | {"vocab": tekken["vocab"]}))
+        assert tokenizer.decode(encode_chat(load_tokenizer(str(folder)), chat)) == expected
 
 
 def test_checkpoints_that_cannot_load(chat_model, tmp_path):
