@@ -22,6 +22,7 @@ def test_a_job_survives_the_death_of_one_of_two_workers(cli, chat_model, tmp_pat
     rows = [{"text": f"Pier {pier} opens at six. " * 9, "question": f"Why {n}?"} for pier in range(8) for n in range(6)]
     jobs.write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = [str(jobs), "--model", chat_model, "--max-new-tokens", "12", "--batch-size", "2"]
+    options += ["--format", "exact"]  # a quantised prefix rounds what follows, and which one is reused is up to chance
     with tempfile.TemporaryDirectory() as scratch:  # short enough for Ray's sockets
         script = [sys.executable, Path(__file__).with_name("ray_job.py"), scratch, tmp_path / "ray.jsonl"]
         command = [*prefix, *script, *options, "--store", tmp_path / "store"]

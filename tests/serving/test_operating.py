@@ -1,5 +1,7 @@
 """What a client can cost the server, what is kept of its requests, and what an operator sees."""
 
+import logging
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -42,8 +44,37 @@ def is_closed(connection):
     return True
 
 
+def test_each_request_has_one_line_and_refusals_are_counted(server, caplog):
+    def line(*request):
+        caplog.clear()
+        server.call(*request)
+        assert soon(lambda: caplog.messages)
+        assert "secret" not in caplog.text
+        (only,) = caplog.messages
+        return only
+
+    caplog.set_level(logging.INFO, "kvfold.serve")
+    said = ["My secret is long. " * 3, "Yes.", "It is a secret."]
+    form = r"POST /v1/chat/completions 200 read=(\d+) reused=(\d+) made=3 first=[\d.]+s total=[\d.]+s"
+    assert re.fullmatch(form, line(CHAT, chat(*said, cache_salt="log")))[2] == "0"
+    assert int(re.fullmatch(form, line(CHAT, chat(*said, "So.", "More", cache_salt="log", stream=True)))[2]) > 80
+    assert 'parted="message 2,' in line(CHAT, chat(said[0], "No.", said[2], cache_salt="log"))
+    assert re.fullmatch(r'POST \S+ 400 total=\S+ cause=".*stop.*"', line(CHAT, chat("secret", stop=["secret"] * 17)))
+    assert re.search(r" 400 .*context_length_exceeded", line(CHAT, chat("secret " * 2000)))
+    said = line(CHAT, chat("a", temperature=1234.5))
+    assert "must be a number from" in said
+    assert "1234" not in said
+    assert line("/a%0Ab?secret").startswith("GET /a%0Ab 404 ")
+    counted = 'kvfold:request_refusals_total{code="context_length_exceeded",status="400"} 1.0'
+    assert counted in server.call("/metrics").text
+
+
 def test_a_request_counts_once_in_the_queue(server):
     assert len(server.call(TEXT, {"prompt": ["a"] * 256, "max_tokens": 2}).json["choices"]) == 256
+
+
+def test_a_body_of_countless_values_is_refused_unparsed(server):
+    assert "500,000 opening brackets" in server.call(CHAT, b"[" + b"[]," * 600_000).text
 
 
 def test_a_response_holds_a_bounded_number_of_entries(server, monkeypatch):
@@ -120,3 +151,13 @@ def test_large_bodies_that_are_slow_to_prepare_hold_up_no_small_one(monkeypatch)
         assert not any(x.done() for x in large)
         may_go_on.set()
         assert {x.result().status for x in large} == {200}
+
+
+@pytest.mark.parametrize("stores_always", [False, True])
+def test_store_false_reuses_memory_and_writes_nothing(model, tmp_path, stores_always):
+    engine, asked = Engine(model, TOKENIZER, "exact", tmp_path), chat("A private note. " * 9, store=False)
+    with serving(Service(engine, model, TOKENIZER, "tiny", stores_always=stores_always)) as server:
+        server.call(CHAT, asked)
+        reply = server.call("/v1/responses", {"input": asked["messages"], "store": False, "max_output_tokens": 3})
+        assert reply.json["usage"]["input_tokens_details"]["cached_tokens"] > 140
+    assert any(path.is_file() for path in tmp_path.rglob("*")) == stores_always

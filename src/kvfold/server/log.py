@@ -3,9 +3,11 @@
 import logging
 import os
 import queue
+import re
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +25,8 @@ LOGGER = logging.getLogger("kvfold.serve")
 
 _PROMPTS_TO_REMEMBER = 64
 _LINES_TO_HOLD = 10_000
+_FIELD = re.compile(r"[a-z0-9_.]{1,80}")
+_SHORTEST_WORDS = 8
 
 
 @dataclass
@@ -37,8 +41,12 @@ class Record:
     parted: str | None = None
     arrived: float = field(default_factory=time.monotonic)
 
-    def refuse(self, problem: Problem) -> None:
-        self.status, self.code, self.cause = problem.status, problem.code, getattr(problem, "cause", problem.code)
+    def refuse(self, problem: Problem, error: BaseException | None = None) -> None:
+        """`error` is what the problem was made from."""
+        field = problem.field if problem.field and _FIELD.fullmatch(problem.field) else None
+        details = field or _own_words(error) if problem.status < 500 else None
+        self.status, self.code = problem.status, problem.code
+        self.cause = f"{problem.cause}: {details}" if details else problem.cause
 
     def line(self, method: str, path: str) -> str:
         parts = [method[:10], quote(path[:100]), str(self.status or 499)]  # nginx's number for a client that left
@@ -50,6 +58,14 @@ class Record:
         parts.append(f"total={time.monotonic() - self.arrived:.3f}s")
         parts += [f'{name}="{one_line(x)}"' for name, x in (("parted", self.parted), ("cause", self.cause)) if x]
         return " ".join(parts)
+
+
+def _own_words(error: BaseException | None) -> str:
+    """The parts of its message that stand in the code that raised it. The rest may quote the request."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+    message, constants = str(error), frames[-1].f_code.co_consts if frames else ()
+    words = [x for x in constants if isinstance(x, str) and len(x) >= _SHORTEST_WORDS and x in message]
+    return " ... ".join(x.strip() for x in sorted(words, key=message.index))
 
 
 class RecentPrompts:

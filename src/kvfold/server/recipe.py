@@ -30,6 +30,7 @@ class ServiceRecipe:
     max_waiting: int
     thinking: bool
     stores_always: bool = False
+    draft: bool = True
 
     def from_anywhere(self) -> "ServiceRecipe":
         """A replica runs in another folder. A name on the Hub and a store's URL stay as they are."""
@@ -53,9 +54,10 @@ class ServiceRecipe:
             max_bytes=self.max_bytes,
             max_running=self.max_running,
             max_waiting=self.max_waiting,
+            draft=self.draft,
         )
         try:  # a model's first pass also checks its layers, which the first client should not wait for
-            engine.generate(Request(encode_text(tokenizer, "a b"), 2, ignore_eos=True, share_all=False))
+            engine.generate(Request(encode_text(tokenizer, "a b"), 2, ignore_eos=True, share_all=False, store=False))
         except BaseException:
             engine.close(0)
             raise

@@ -35,6 +35,7 @@ PROTOCOLS: dict[str, type[Exchange]] = {
 HEARTBEAT_SECONDS = 5.0
 EVENT_STREAM = "text/event-stream"
 SMALL_BODY_BYTES = 64 << 10
+MAX_BRACKETS, MAX_COMMAS = 500_000, 2_000_000
 
 # The threads that prepare requests, by the largest body that they take. Costly requests then queue only behind their
 # like. Most threads for small bodies are idle, or wait for a document's converter.
@@ -108,7 +109,7 @@ class Service:
                 await work.wait(HEARTBEAT_SECONDS)
         except Exception as error:
             problem = problem_of(error)
-            record.refuse(problem)
+            record.refuse(problem, error)
             if is_streaming:
                 yield stream_bytes(type(exchange), [*said, exchange.failure(problem, path)])
             else:
@@ -131,9 +132,7 @@ class Service:
         if not _has_grammar(exchange):
             work.submit(exchange.requests, exchange.body.stream)
         for request in exchange.requests[:1]:
-            record.parted = self._recent.parting(
-                request.prompt, request.cache_salt, getattr(exchange, "message_starts", [])
-            )
+            record.parted = self._recent.parting(request.prompt, request.cache_salt, exchange.message_starts)
         return exchange
 
 
@@ -142,6 +141,10 @@ def _has_grammar(exchange: Exchange) -> bool:
 
 
 def parsed(path: str, body: bytes) -> Any:
+    # A value takes many times its bytes in memory, and nothing else runs while they are parsed.
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        limits = f"{MAX_BRACKETS:,} opening brackets and {MAX_COMMAS:,} commas"
+        raise Problem(413, f"The body has more values than the limit of {limits} allows.", "request_too_large")
     try:
         fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

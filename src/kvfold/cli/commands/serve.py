@@ -50,6 +50,7 @@ def serve(
     thinking: Annotated[
         bool, typer.Option("--thinking", help="Let the model reason unless a request says no.")
     ] = False,
+    no_draft: options.NoDraft = False,
     drain: Annotated[
         float, typer.Option("--drain-seconds", min=0, max=86400, help="How long requests may run on after a stop.")
     ] = 20,
@@ -84,20 +85,8 @@ def serve(
         from kvfold.server.service import Answerer
 
         address, port = listener.getsockname()[:2]
-        recipe = ServiceRecipe(
-            model,
-            model,
-            setting,
-            dtype,
-            device,
-            weights,
-            choice,
-            limit,
-            max_running,
-            max_waiting,
-            thinking,
-            store_always,
-        )
+        running = limit, max_running, max_waiting, thinking, store_always, not no_draft
+        recipe = ServiceRecipe(model, model, setting, dtype, device, weights, choice, *running)
         answerer: Answerer
         if ray is None:
             answerer = recipe.start()
