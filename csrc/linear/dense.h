@@ -58,7 +58,7 @@ template <class C, bool kInPairs = false> struct Dense {
     int64_t at = 0;
     for (; at + kStep <= inputs; at += kStep) {
       if (kFetches && at * C::kBytes % 64 == 0)
-        KVFOLD_UNROLL for (int n = 0; n < N; ++n) fetch(weights + n * stride + at * C::kBytes, kDenseLead);
+        fetch.each<N>([&](int n) { return uintptr_t(weights) + n * stride + at * C::kBytes + kDenseLead; });
       step(at, weights + at * C::kBytes, stride);
     }
     if (at < inputs) {

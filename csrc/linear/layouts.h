@@ -98,10 +98,18 @@ struct ZeroPoints : FloatScales {
   static KVFOLD_INLINE Floats drop(Head head) { return scale(head, 0) * to_floats(head.bytes(4)); }
 };
 
-// Finds the blocks of a matrix.
+// A block of the first of some panels. The same block of the next lies a stride further.
+struct Place {
+  const uint8_t *span, *codes;
+  int within;
+
+  KVFOLD_INLINE Head head(int64_t apart, int lane) const { return {span + apart, within, lane}; }
+};
+
+// Finds the blocks of a matrix, from its output `first` on.
 template <WeightFormat kFormat> struct Panels {
   static constexpr WeightSizes kSizes = kWeightSizes[int(kFormat)];
-  static constexpr int kCodeBytes = kPanel * kBlock * kSizes.bits / 8;
+  static constexpr int kCodeBytes = kPanel * kBlock * kSizes.bits / 8, kLinesOfBlock = kCodeBytes / 64 + 1;
 
   const int shift, head_bytes, span_bytes, blocks;
   const int64_t stride;
@@ -115,21 +123,40 @@ template <WeightFormat kFormat> struct Panels {
         stride(int64_t(((blocks - 1) >> shift) + 1) * span_bytes),
         start(m.weight + first / kPanel * stride) {}
 
-  KVFOLD_INLINE int within(int block) const { return block & ((1 << shift) - 1); }
-  KVFOLD_INLINE const uint8_t* span(int block) const { return start + int64_t(block >> shift) * span_bytes; }
-  KVFOLD_INLINE int codes(int block) const { return head_bytes + within(block) * kCodeBytes; }
-  // How far a stream has come, with each head shared out among its blocks.
-  KVFOLD_INLINE int64_t progress(int block) const { return int64_t(block) * span_bytes >> shift; }
-
-  // Fetches as many bytes as a block has.
-  static KVFOLD_INLINE void fetch_block(const Fetcher& fetch, const uint8_t* from, int64_t ahead) {
-    KVFOLD_UNROLL for (int at = 0; at <= kCodeBytes; at += 64) fetch(from, ahead + at);
+  KVFOLD_INLINE Place place(int block) const {
+    const uint8_t* span = start + int64_t(block >> shift) * span_bytes;
+    const int within = block & ((1 << shift) - 1);
+    return {span, span + head_bytes + within * kCodeBytes, within};
   }
 
-  // What to fetch at a block, from a panel's start. After its end, a stream goes on in the next set of `panels`.
-  KVFOLD_INLINE int64_t lead(int block, int panels) const {
-    const int64_t at = progress(block) + kBlockedLead;
-    return at < stride ? at : at + (panels - 1) * stride;
+  KVFOLD_INLINE void advance(Place& place) const {
+    place.codes += kCodeBytes;
+    if (++place.within == 1 << shift) place = {place.codes, place.codes + head_bytes, 0};
+  }
+
+  KVFOLD_INLINE void fetch_block(const Fetcher& fetch, uintptr_t at) const {
+    fetch.each<kLinesOfBlock>([&](int line) { return at + 64 * line; });
+  }
+
+  // A block's bytes, with its share of the head.
+  KVFOLD_INLINE int block_bytes() const { return span_bytes >> shift; }
+};
+
+// Each of some panels is fetched as a stream of its own, `step` bytes at every block. After its end, a stream goes on
+// in the next so many panels. The addresses are integers, because they may pass the end of the weights.
+struct Streams {
+  uintptr_t at = 0, end = 0;
+  int64_t jump = 0;
+  int step = 0;
+
+  Streams() = default;
+  template <class Weights> KVFOLD_INLINE Streams(const Weights& w, int64_t lead, int step, int panels)
+      : at(uintptr_t(w.start) + lead - step), end(uintptr_t(w.start) + w.stride), jump((panels - 1) * w.stride), step(step) {
+    advance();
+  }
+
+  KVFOLD_INLINE void advance() {
+    if (__builtin_expect((at += step) >= end, 0)) at += jump, end = UINTPTR_MAX;
   }
 };
 

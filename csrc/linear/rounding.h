@@ -18,7 +18,7 @@ KVFOLD_INLINE float peak_of(const float* x) {
 
 // One output's block. Returns the scale, and adds to `poison`, which stays zero while all is finite.
 template <int kBits> KVFOLD_INLINE float round_codes(const float* x, uint8_t* to, Floats& poison) {
-  const float scale = kBits == 8 ? largest_of(x) / 127 : peak_of(x) / -8, inverse = scale != 0 ? 1 / scale : 0;
+  const float scale = kBits == 8 ? max_lanes(largest_lanes(x)) / 127 : peak_of(x) / -8, inverse = scale != 0 ? 1 / scale : 0;
   uint8_t codes[kBlock];
   KVFOLD_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
     const Floats given = load(x + i), scaled = given * inverse;

@@ -12,7 +12,7 @@ void multiply(const Build& build, const Multiplication* products, size_t count, 
   const int workers = is_alone ? 1 : worker_count((outputs + kPanel - 1) / kPanel, 4.0 * rows * like.inputs * outputs);
   // Many rows want a task's weights in the second-level cache. A few want all their streams, if each worker gets tasks.
   const LinearKernel& kernel = build.linear;
-  const int64_t wanted = rows > 8 ? (96 << 10) * 8 / bits / like.inputs : std::min<int64_t>(kernel.lone_panels * kPanel, outputs / workers / 2);
+  const int64_t wanted = rows > 8 ? (192 << 10) * 8 / bits / like.inputs : std::min<int64_t>(kernel.lone_panels * kPanel, outputs / workers / 2);
   const int64_t step = kernel.tile_panels * kPanel, size = std::clamp<int64_t>(wanted / step * step, step, kMaxTaskOutputs);
   const auto tasks_of = [&](const Multiplication& product) { return (product.matrix->outputs + size - 1) / size; };
   int64_t tasks = 0;

@@ -8,7 +8,7 @@ namespace kvfold {
 constexpr int kMaxLinearInputs = 1 << 20;
 // Quantised weights lie in panels of outputs and blocks of inputs. `kvfold/formats/weights.py` defines the layouts.
 constexpr int kPanel = 16, kBlock = 32;
-constexpr int kMaxTaskOutputs = 96;
+constexpr int kMaxTaskOutputs = 128;
 
 enum class WeightFormat : int32_t { f32, bf16, f16, int4, int5, int8, iq4_nl, iq4_xs, mxfp4, q4_k, q5_k, q6_k, grouped4, grouped8, fp8 };
 

@@ -20,6 +20,7 @@
 
 #define KVFOLD_INLINE inline __attribute__((always_inline))
 #define KVFOLD_UNROLL _Pragma("GCC unroll 16")
+#define KVFOLD_LOOP _Pragma("GCC unroll 1")
 
 namespace kvfold::KVFOLD_BUILD {
 

@@ -1,4 +1,5 @@
-// Runs one build's kernels with no Python, so that an emulator can: `driver BUILD attend|delta|linear SIZE...`.
+// Runs one build's kernels with no Python, so that an emulator can: `driver BUILD attend|delta|linear|round SIZE...`.
+// With no arguments it names the build that the processor gets.
 // Tensors come on standard input and results go to standard output, as raw bytes.
 #include <cstdio>
 #include <cstdlib>
@@ -56,21 +57,35 @@ static void delta(const DeltaKernel& kernel, const std::vector<int>& n) {
   for (const Rows& rows : {output, state}) fwrite(rows.data, rows.head_stride, 1, stdout);
 }
 
+// Writes the output, and then the last row of the weights.
 static void linear(const std::vector<int>& n) {
-  const Codec dtype = Codec(n[0]), format = Codec(n[1]);
-  const int rows = n[2], inputs = n[3], outputs = n[4], weight_bytes = n[5];
+  const Codec dtype = Codec(n[0]);
+  const int rows = n[3], inputs = n[4], outputs = n[5], weight_bytes = n[6];
   const Rows x = read(dtype, 1, rows, inputs), weight = read(Codec::f16, 1, 1, weight_bytes / 2), bias = read(dtype, 1, 1, outputs);
   const Rows output = allocate(dtype, 1, rows, outputs);
-  run_linear({format, inputs, outputs, weight.data, bias}, x, rows, output);
+  const Matrix matrix{WeightFormat(n[1]), inputs, outputs, weight.data, bias, n[2]};
+  std::vector<float> last(padded(inputs));
+  run_linear(matrix, x, rows, output);
+  decode_row(matrix, outputs - 1, last.data());
   fwrite(output.data, output.head_stride, 1, stdout);
+  fwrite(last.data(), sizeof(float), inputs, stdout);
+}
+
+// Writes one panel.
+static void round_weights(const LinearKernel& kernel, const std::vector<int>& n) {
+  std::vector<uint8_t> panel(n[3]);
+  if (!kernel.round_panel(WeightFormat(n[0]), read(Codec::f32, 1, n[1], n[2]), n[1], n[2], panel.data())) exit(3);
+  fwrite(panel.data(), 1, panel.size(), stdout);
 }
 
 int main(int count, char** arguments) {
+  if (count == 1) return printf("%s", current_build().name) < 0;
   const std::string build = arguments[1], kernel = arguments[2];
   std::vector<int> sizes;
   for (int i = 3; i < count; ++i) sizes.push_back(atoi(arguments[i]));
   select_build(build);
   if (kernel == "attend") attend(sizes);
   else if (kernel == "delta") delta(current_build().delta, sizes);
+  else if (kernel == "round") round_weights(current_build().linear, sizes);
   else linear(sizes);
 }

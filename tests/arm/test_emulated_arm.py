@@ -10,18 +10,19 @@ import numpy as np
 import pytest
 import torch
 from oracle import ALL_FORMATS, DTYPES, dense_attention, relative_error
+from quantised import KINDS, random_matrix
 
 import kvfold
 from kvfold.backends import load_backend
 from kvfold.backends.base import Span, Write
 from kvfold.cache.segment import decode_span
 from kvfold.formats import CODECS, Layout, codec_for
-from kvfold.formats.weights import pack_weight, unpack_rows
+from kvfold.formats.weights import LAYOUTS, pack_weight, packed_shape
 
-pytestmark = [
-    pytest.mark.skipif(platform.machine() != "x86_64", reason="emulation is for x86-64 hosts"),
-    pytest.mark.parametrize("name", ["neon", "portable"]),
-]
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulation is for x86-64 hosts")
+base_builds = pytest.mark.parametrize("name", ["neon", "portable"])
+linear_builds = pytest.mark.parametrize("name", ["neon_i8mm", "neon_dotprod", "neon", "portable"])
+WEIGHT_FORMATS = [torch.float32, torch.bfloat16, torch.float16, *LAYOUTS]  # in the order of `WeightFormat`
 COMPILER = "aarch64-linux-gnu-g++"
 
 
@@ -35,14 +36,17 @@ def driver(tmp_path_factory):
         done = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
-    def run(arguments, tensors):
+    def run(arguments, tensors, processor="max"):
         data = b"".join(x.contiguous().view(torch.uint8).numpy().tobytes() for x in tensors)
-        output = subprocess.check_output(["qemu-aarch64", folder / "driver", *map(str, arguments)], input=data)
+        output = subprocess.check_output(
+            ["qemu-aarch64", "-cpu", processor, folder / "driver", *map(str, arguments)], input=data
+        )
         return torch.frombuffer(bytearray(output), dtype=torch.uint8)
 
     return run
 
 
+@base_builds
 @pytest.mark.parametrize("format", ALL_FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
@@ -80,6 +84,7 @@ def test_pages_and_attention(driver, name, format, dtype, sizes):
     assert relative_error(weights.clone().view(torch.float32), received) < tolerance
 
 
+@base_builds
 @pytest.mark.parametrize(("tokens", "key_width", "value_width"), [(1, 128, 128), (37, 20, 50)])
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_delta_rule(driver, name, tokens, key_width, value_width, per_channel):
@@ -92,13 +97,47 @@ def test_delta_rule(driver, name, tokens, key_width, value_width, per_channel):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits"), [*((x, 0) for x in DTYPES), (torch.float32, 8), (torch.float32, 4)], ids=str
+    ("processor", "name"), [("cortex-a53", "neon"), ("cortex-a76", "neon_dotprod"), ("max", "neon_i8mm")]
 )
-def test_linear_layer(driver, name, dtype, bits):
+def test_a_processor_gets_the_best_build_that_it_can_run(driver, processor, name):
+    assert bytes(driver([], [], processor).numpy()).decode() == name
+
+
+def linear(driver, name, x, stored, bias, format, span_shift=0):
+    sizes = [WEIGHT_FORMATS.index(x.dtype), WEIGHT_FORMATS.index(format), span_shift, *x.shape, len(bias)]
+    processor = {"neon_i8mm": "max", "neon_dotprod": "cortex-a76"}.get(name, "cortex-a53")
+    result = driver([name, "linear", *sizes, stored.nbytes], [x, stored, bias], processor)
+    output, last = result.tensor_split([-4 * x.shape[1]])
+    return output.view(x.dtype).view(len(x), -1), last.clone().view(torch.float32)
+
+
+@linear_builds
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_linear_layer(driver, name, dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((11, 75), (70, 75), (70,)))
-    stored = pack_weight(weight, bits) if bits else weight
-    weight = unpack_rows(stored, bits, torch.arange(70), 75) if bits else weight
-    numbers = [list(CODECS.values()).index(codec_for(x, dtype)) for x in ("exact", f"int{bits}" if bits else "exact")]
-    result = driver([name, "linear", *numbers, 11, 75, 70, stored.nbytes], [x, stored, bias]).view(dtype).view(11, 70)
-    limit = {0: 1e-6 + torch.finfo(dtype).eps / 2, 8: 5e-5, 4: 0.01}[bits]
-    assert relative_error(result, x.double() @ weight.double().T + bias) < limit
+    output, last = linear(driver, name, x, weight, bias, dtype)
+    assert relative_error(output, x.double() @ weight.double().T + bias) < 1e-6 + torch.finfo(dtype).eps / 2
+    assert torch.equal(last, weight[-1].float())
+
+
+@linear_builds
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantised_weights(driver, name, kind):
+    matrix, weight = random_matrix(kind, 70, 300)
+    sizes = [packed_shape(70, 300, matrix.layout, 1 << shift)[2] for shift in range(4)]
+    x, bias = torch.randn(9, matrix.inputs), torch.randn(70)
+    x[::2, 7] = 300
+    x[8] = x[0]  # which is in a tile, while the last row is alone
+    output, last = linear(driver, name, x, matrix.weight, bias, matrix.layout, sizes.index(matrix.weight.shape[2]))
+    assert (output - (x.double() @ weight.double().T + bias)).norm(dim=1).max() < 0.01 * weight.norm()
+    assert torch.equal(output[8], output[0])
+    assert torch.equal(last, weight[-1])
+
+
+@base_builds
+@pytest.mark.parametrize("bits", [8, 4])
+def test_rounding_weights(driver, name, bits):
+    expected = pack_weight(weight := torch.randn(13, 300).round(decimals=1), bits).flatten()
+    assert torch.equal(
+        driver([name, "round", WEIGHT_FORMATS.index(f"int{bits}"), 13, 300, len(expected)], [weight]), expected
+    )
