@@ -3,9 +3,7 @@
 Axes before a weight's rows are those of a stack of experts.
 """
 
-import ctypes
 import math
-import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -109,8 +107,8 @@ def from_codes(
     return _repacked(codes.shape, layout, span, parts)
 
 
-def from_floats(weight: Tensor, bits: int, dtype: torch.dtype | None = None, is_disposable: bool = False) -> Matrix:
-    """Rounds to `int8` or `int4`, by way of `dtype`. A disposable weight leaves memory as it is read."""
+def from_floats(weight: Tensor, bits: int, dtype: torch.dtype | None = None) -> Matrix:
+    """Rounds to `int8` or `int4`, by way of `dtype`."""
     *stack, outputs, inputs = weight.shape
     shape = (*stack, *packed_shape(outputs, inputs, f"int{bits}"))
     packed = map_bytes(shape) if weight.is_cpu else weight.new_empty(shape, dtype=torch.uint8)
@@ -123,17 +121,7 @@ def from_floats(weight: Tensor, bits: int, dtype: torch.dtype | None = None, is_
                 raise InvalidInput(
                     "A weight is not finite, or is too large for a float16 scale. Use the weights as they are."
                 )
-            if is_disposable:
-                discard(part)
     return Matrix(packed, None, bits, outputs, inputs, f"int{bits}")
-
-
-def discard(x: Tensor) -> None:
-    """Gives a contiguous tensor's whole pages back, whether they are a mapped file's or the heap's."""
-    start = -(-x.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (x.data_ptr() + x.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if x.is_cpu and x.is_contiguous() and size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _round_weights(weight: Tensor, bits: int, to: Tensor) -> bool:

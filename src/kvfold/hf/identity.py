@@ -20,6 +20,7 @@ from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.overrides import own_forward
 from kvfold.hf.hooks import only_watches
 from kvfold.hf.model import outer_model, text_config
+from kvfold.hf.weights.modules import QuantizedExperts
 from kvfold.storage import migrations
 from kvfold.storage.cache_file import add_settings
 from kvfold.storage.container import Contents, bytes_of
@@ -60,7 +61,7 @@ def describe_model(model: nn.Module, with_idle_adapters: bool = False) -> dict[s
     arithmetic = [_described(x) for x in entries if not isinstance(x, Tensor)] + _arithmetic(outer, tensors)
     config = {k: v for k, v in text_config(outer).to_dict().items() if k not in _IGNORED and not k.startswith("_")}
     return {
-        "weights": digest_tensors(tensors),
+        "weights": digest_json(_with_unrounded_experts(outer, _entries(tensors))),
         "adapters": digest_json(adapters) if adapters else None,
         "config": json.loads(json.dumps(config, default=_plain)),
         "hooks": digest_json(hooks) if (hooks := _steering(outer)) else None,
@@ -129,7 +130,8 @@ def _tensors_of(part: Any) -> Iterable[Tensor]:
 
 def _steady_buffers(model: nn.Module) -> Iterator[Tensor]:
     """Two kinds of RoPE rewrite their frequencies as they run, and keep the first ones under another name."""
-    for module in model.modules():
+    experts = {part for x in model.modules() if isinstance(x, QuantizedExperts) for part in x.children()}
+    for module in (x for x in model.modules() if x not in experts):  # those count among the weights alone
         moves = any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
         for name, buffer in module._buffers.items():
             if buffer is not None and not (moves and "original" not in name):
@@ -272,7 +274,30 @@ def digest_json(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=_plain).encode())
 
 
+def note_origin(experts: QuantizedExperts, floats: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Rounded experts go by the floats that they came from, because the first releases left them as those."""
+    entries = []
+    for stack in floats:
+        digest = xxhash.xxh3_128()
+        for x in stack.detach():
+            digest.update(bytes_of(x.to(dtype)))
+        entries.append([dtype.itemsize, *stack.shape, digest.hexdigest()])
+    experts.origin = _entries(experts.state_dict().values()), entries
+
+
+def _with_unrounded_experts(model: nn.Module, entries: list[Any]) -> list[Any]:
+    """Experts that have changed since they were rounded stand for themselves."""
+    for rounded, floats in (x.origin for x in model.modules() if isinstance(x, QuantizedExperts) and x.origin):
+        if (at := next((i for i in range(len(entries)) if entries[i : i + len(rounded)] == rounded), None)) is not None:
+            entries[at : at + len(rounded)] = floats
+    return entries
+
+
 def digest_tensors(tensors: Iterable[Tensor]) -> str:
+    return digest_json(_entries(tensors))
+
+
+def _entries(tensors: Iterable[Tensor]) -> list[Any]:
     """Reads every byte each time: a change through `.data`, as in merging an adapter, leaves no other trace."""
     parts = [part for x in tensors for part in _plain_tensors(x)]
     distinct = list({id(x): x for x in parts}.values())
@@ -284,7 +309,7 @@ def digest_tensors(tensors: Iterable[Tensor]) -> str:
         for some in pool.map(lambda share: {id(x): _digest(x) for x in share if x.is_cpu}, shares):
             digests |= some
     digests |= on_devices
-    return digest_json([[x.element_size(), *x.shape, digests[id(x)]] for x in parts])
+    return [[x.element_size(), *x.shape, digests[id(x)]] for x in parts]
 
 
 def _plain_tensors(x: Any) -> Iterator[Tensor]:

@@ -89,19 +89,21 @@ class Blueprint:
         replacements = {}
         for path, (_, bits) in plan.items():
             module = model.get_submodule(path)
-            if (first := id(getattr(module, matrix_names(module)[0]))) not in made:
-                made[first] = self._matrices(module, stand_ins, bits)
-            replacements[module] = quantized_module(module, made[first])
+            replacements[module] = self._replacement(module, stand_ins, bits, made)
         if replacements:
             swap_modules(model, replacements)
         return model
 
-    def _matrices(self, module: nn.Module, stand_ins: Mapping[int, Stored], bits: int) -> list[Matrix]:
-        weights = [getattr(module, name) for name in matrix_names(module)]
-        if not bits:
-            return [x for weight in weights for x in stand_ins[id(weight)].matrices()]  # type: ignore[misc]
-        values = [stand_ins[id(x)].values() if id(x) in stand_ins else x for x in weights]
-        return rounded_matrices(module, values, bits)
+    def _replacement(
+        self, module: nn.Module, stand_ins: Mapping[int, Stored], bits: int, made: dict[int, list[Matrix]]
+    ) -> nn.Module:
+        weights, floats = [getattr(module, name) for name in matrix_names(module)], []
+        if (first := id(weights[0])) not in made and bits:
+            floats = [stand_ins[id(x)].values() if id(x) in stand_ins else x for x in weights]
+            made[first] = rounded_matrices(module, floats, bits)
+        elif first not in made:
+            made[first] = [x for weight in weights for x in stand_ins[id(weight)].matrices()]  # type: ignore[misc]
+        return quantized_module(module, made[first], floats)
 
     def _plan(self, found: Mapping[str, _Weight], format: str | None) -> dict[str, tuple[list[str], int]]:
         """For each module to replace: its weights' names, and the bits to round them to, or 0 to keep the file's."""

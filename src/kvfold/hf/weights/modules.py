@@ -99,6 +99,8 @@ class _Stack(_Quantized):
 class QuantizedExperts(nn.Module):
     """Takes the place of one of transformers' fused experts modules, the `original`, whose weights it does not read."""
 
+    origin: tuple[list[Any], list[Any]] | None = None  # as `hf.identity.note_origin` sets it
+
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix, dtype: torch.dtype, original: Any) -> None:
         super().__init__()
         self.gate, self.up, self.down = (_Stack(matrix, dtype) for matrix in (gate, up, down))

@@ -15,6 +15,7 @@ from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.formats.weights import WEIGHT_BITS
 from kvfold.hf.attaching.overrides import own_forward
 from kvfold.hf.attaching.steps import forget_weights
+from kvfold.hf.identity import note_origin
 from kvfold.hf.model import is_latent, outer_model, pretrained_modules
 from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 
@@ -41,7 +42,7 @@ def quantize_weights(model: Model, format: str = "int8") -> Model:
     for module, each in weights.items():
         if id(each[0]) not in made:
             made[id(each[0])] = rounded_matrices(module, each, chosen[module])
-    swap_modules(outer, {module: quantized_module(module, made[id(each[0])]) for module, each in weights.items()})
+    swap_modules(outer, {module: quantized_module(module, made[id(each[0])], each) for module, each in weights.items()})
     floats = sum(x.nbytes for name, x in outer.get_decoder().named_parameters() if x.ndim > 1 and "bias" not in name)
     if floats > sum(x.nbytes for x in outer.buffers()) / 4:
         warnings.warn(f"{floats:,} bytes of weights are in no linear layer and stay as they were.", stacklevel=3)
@@ -83,8 +84,8 @@ def rounded_matrices(module: Any, weights: Sequence[Tensor], bits: int) -> list[
     return [from_floats(x, bits, dtype) for x in (*_halves(module, inward), down)]
 
 
-def quantized_module(module: Any, matrices: Sequence[Matrix]) -> nn.Module:
-    """What takes the place of `module`. It has that one's biases and dtype."""
+def quantized_module(module: Any, matrices: Sequence[Matrix], floats: Sequence[Tensor] = ()) -> nn.Module:
+    """What takes the place of `module`. It has that one's biases and dtype. `floats` are what was rounded, if any."""
     new: nn.Module
     dtype = getattr(module, matrix_names(module)[0]).dtype
     if isinstance(module, nn.Embedding):
@@ -96,6 +97,9 @@ def quantized_module(module: Any, matrices: Sequence[Matrix]) -> nn.Module:
         biases = (*_halves(module, module.gate_up_proj_bias), module.down_proj_bias) if module.has_bias else [None] * 3
         gate, up, down = (x._replace(bias=bias) for x, bias in zip(matrices, biases, strict=True))
         new = QuantizedExperts(gate, up, down, dtype, module)
+        if floats:
+            own = dict(module.named_parameters()) | dict(zip(matrix_names(module), floats, strict=True))
+            note_origin(new, own.values(), dtype)
     return new.train(module.training)
 
 
