@@ -5,8 +5,7 @@ import inspect
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -57,24 +56,6 @@ class StepClock:
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         self.times.append(time.perf_counter())
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
-
-
-@contextmanager
-def watching(owner: Any, name: str, record: Any) -> Iterator[None]:
-    """Calls `record(self, seconds)` after each call of a method."""
-    original = getattr(owner, name)
-
-    def watched(self: Any, *args: Any) -> Any:
-        began = time.perf_counter()
-        result = original(self, *args)
-        record(self, time.perf_counter() - began)
-        return result
-
-    setattr(owner, name, watched)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def table(header: list[str], rows: list[list[str]]) -> None:

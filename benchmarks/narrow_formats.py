@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 import kvfold
 from kvfold.cache.sequence import Sequence, encode_ids
-from kvfold.hf.attaching.steps import with_step
+from kvfold.hf.attaching.steps import probe
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import Step
 from kvfold.storage.cache_file import Rows
@@ -28,13 +28,10 @@ OUTLIERS["6 pairs x0.1 to x90"] = {2: 90, 9: 0.1, 14: 5.6, 20: 2.8, 25: 23, 30: 
 def filled(
     model: Any, cache: kvfold.Cache, ids: torch.Tensor, exact: DynamicCache, gains: torch.Tensor
 ) -> kvfold.Cache:
-    def append(step: Step) -> list[Sequence]:
-        for index, layer in enumerate(exact.layers):
-            step.append(index, layer.keys * gains, layer.values, None)
-        return step.commit()
-
-    feed = Feed(Sequence(cache.state.settings), encode_ids(ids[0].numpy()))
-    cache.state.rows = Rows(with_step(model, [feed], append), ids.shape[1])
+    step = Step([Feed(Sequence(cache.state.settings), encode_ids(ids[0].numpy()))], probe(model))
+    for index, layer in enumerate(exact.layers):
+        step.append(index, layer.keys * gains, layer.values, None)
+    cache.state.rows = Rows(step.commit(), ids.shape[1])
     return cache
 
 
