@@ -104,7 +104,8 @@ class PackedPass(Tokens):
 
     def whole_program(self) -> Program | None:
         trusted, placeholders = self.forward.trusted, self._attachment.placeholders
-        has_media = placeholders and (self._ids.min() < 0 or np.isin(self._ids, placeholders).any())
+        has_media = any(feed.media for feed in self.forward.step.feeds)
+        has_media = has_media or (placeholders and (self._ids.min() < 0 or np.isin(self._ids, placeholders).any()))
         return trusted.program if trusted and trusted.output and not has_media else None
 
     def result(self, logits: Tensor) -> Tensor:
