@@ -49,7 +49,7 @@ def stock_answers(model, tokenizer):
     cache.batch_repeat_interleave(len(prompts))
     width = max(map(len, prompts))
     ids = torch.tensor([x[:shared] + [-1] * (width - len(x)) + x[shared:] for x in prompts])
-    options = {"attention_mask": (ids >= 0).long(), "past_key_values": cache, "max_new_tokens": NEW_TOKENS}
+    options = {"attention_mask": (ids >= 0).long(), "cache": cache, "max_new_tokens": NEW_TOKENS}
     made = model.generate(ids.clamp(min=0), do_sample=False, **options)[:, width:]
     return list(map(len, prompts)), tokenizer.batch_decode(made, skip_special_tokens=True)
 

@@ -247,3 +247,9 @@ def test_gpt_oss_as_the_model_orders_its_headers():
     parser = ChatFormat(tokenizer, None).prompt(Chat([QUESTION], TOOLS)).new_parser()
     parts = parsed(parser, [(tokenizer.decode([token]), token) for token in tokenizer.encode(said)])
     assert parts == [Text("reasoning", "Hm."), Text("answer", "One moment."), ToolCall("edit-file", {"new": "a"})]
+
+
+@pytest.mark.parametrize("said", ['{"name": "Ann"}', '{"used": {"name": "edit-file"}}', 'So {"name": "edit-file"}'])
+def test_json_that_is_no_call_stays_llamas_answer(said):
+    parser = ChatFormat(tokenizer_of("llama3_1"), None).prompt(Chat([QUESTION], TOOLS)).new_parser()
+    assert parsed(parser, [(said,)]) == [Text("answer", said)]

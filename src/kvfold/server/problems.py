@@ -94,5 +94,6 @@ def _malformed(error: ValidationError) -> Problem:
     field = ".".join(step for step in steps if step not in ("str", "constrained-str"))
     if worst["type"] == "extra_forbidden":
         return Problem(400, f"{field} is not supported by this server. Leave it out.", "unsupported_parameter", field)
+    cause = ": ".join([worst["type"], *steps[:1]])  # the first step is a field of ours
     message = worst["msg"].removeprefix("Value error, ").rstrip(".")
-    return Problem(400, f"{field or 'The request'}: {message}.", None, field or None, worst["type"])
+    return Problem(400, f"{field or 'The request'}: {message}.", None, field or None, cause)

@@ -58,6 +58,8 @@ class CallForm:
         done = position = 0
         while (start := text.find(self.opening, position)) >= 0:
             position = start + 1
+            if (self.is_bare or offer.only_at_start) and not parts and text[:start].strip():
+                break  # it is within an answer in JSON
             try:
                 calls, end = self._calls(text, start, offer, is_whole, bool(parts))
             except _UNREADABLE:
@@ -212,5 +214,5 @@ FORMS = (
     _lfm('"'),
     CallForm("<function_calls>", "NAME(ARGUMENTS)", Pairs("=", ", "), around=("<function_calls>", "</function_calls>")),
     CHANNELS,
-    _ObjectForm('{"', '{"name": "NAME", "parameters": ARGUMENTS}'),  # Llama 3
+    _ObjectForm("{", '{"name": "NAME", "parameters": ARGUMENTS}'),  # Llama 3
 )

@@ -104,7 +104,7 @@ class Template:
         text = self.written_call(False, call) or self.written_call(True, call)
         if f"to=functions.{PROBED_CALL.name}" in text:
             return CHANNELS
-        forms = [form for form in FORMS if call in form.read(text, PROBED_OFFER, True)]
+        forms = [form for form in FORMS if call in form.read(text[text.find(form.opening) :], PROBED_OFFER, True)]
         exact = [form for form in forms if PROBED_CALL.name + form.pieces[1] in text]
         return next(iter(exact or [form for form in forms if not form.is_bare]), None)
 
