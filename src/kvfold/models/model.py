@@ -5,20 +5,18 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from kvfold.cache.sequence import Sequence as TokenSequence
+from kvfold.cache import sequence
 from kvfold.cache.spec import Geometry
 from kvfold.models.program import Batch, Program
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.step import GeometryChanged, Listener, Step
 
 
-class Pass(Batch, Protocol):
+class Pass(Protocol):
     """A step as one caller has asked for it."""
 
-    wanted: Sequence[int] | None  # the tokens that need logits; None is all
-
-    def whole_program(self) -> Program | None:
-        """The model's program, if that can take this pass from its token ids to its logits."""
+    def whole(self) -> tuple[Program, Batch, Sequence[int] | None] | None:
+        """If the model's program can take it from token ids to logits: that, its tokens, and which need logits."""
 
     def result(self, logits: Tensor) -> Any:
         """What the caller gets for the program's logits."""
@@ -49,7 +47,7 @@ class Model:
         logits_at: Sequence[int] | None = None,
         listener: Listener | None = None,
         dress: Callable[[Step], Pass] | None = None,
-    ) -> tuple[Any, list[TokenSequence]]:
+    ) -> tuple[Any, list[sequence.Sequence]]:
         """One step for any sequences of the model. What the policies have to do is left pending.
 
         Returns the logits after each feed, or else at `logits_at` among all their tokens, and the new sequences. With
@@ -61,8 +59,10 @@ class Model:
                 Step.__init__(step, feeds, geometries, listener)
                 wanted = [first - 1 for first in step.firsts[1:]] if logits_at is None else logits_at
                 own = dress(step) if dress else self._origin.packed(step, wanted)
-                program = own.whole_program()
-                result = own.run_own_code() if program is None else own.result(program.run(step, own, own.wanted))
+                if (whole := own.whole()) is None:
+                    result = own.run_own_code()
+                else:
+                    result = own.result(whole[0].run(step, *whole[1:]))
                 return result, [] if listener else step.commit()
             except GeometryChanged:
                 if self._origin.probe() == geometries:

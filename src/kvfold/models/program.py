@@ -1,7 +1,7 @@
 """A program: a model as a flat list of operations on a few buffers. It is built once, and runs a whole step."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -23,8 +23,12 @@ Tables = list[tuple[Tensor, Tensor]]
 class Batch(Protocol):
     """A step's tokens, as the model's own code would get them."""
 
-    ids: Tensor | None  # [tokens], with no padding
-    positions: Tensor
+    @property
+    def ids(self) -> Tensor | None:
+        """With no padding."""
+
+    @property
+    def positions(self) -> Tensor: ...
 
     def packed(self, x: Tensor) -> Tensor:
         """From [rows, columns, width], with no padding and contiguous. Rows that are all alike may stay one."""
@@ -83,7 +87,7 @@ class Program:
         wanted: Sequence[int] | None,
         has_head: bool = True,
         given: Mapping[int, Tensor] = {},
-        at_mark: Any = None,
+        at_mark: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """The logits, or else the last hidden states, of the `wanted` among the step's tokens. None is all of them.
 
@@ -112,7 +116,7 @@ class Program:
                 run.write(operation.to, given[stop])
             elif type(operation) is op.Attend:
                 self._attend(run, step, operation, kept)
-            elif type(operation) is op.Mark:
+            elif at_mark and type(operation) is op.Mark:
                 run.write(operation.x, at_mark(self._read(run, operation.x, run.rows)))
             else:
                 values = [self._read(run, x, tokens) for x in operation.inputs]

@@ -126,13 +126,20 @@ def _trusted(
         raise Unknown(decoder, f"could not be tried as a program ({first_line(error)})") from error
     if not verdict.has_right_ends:
         raise Unknown(decoder, "computes something else around its layers than its family's table")
-    outputs = verdict.decoder_output, verdict.output
     # A layer that reads another's keys is unknown to the cache, and has the window of its kind.
     kinds = getattr(config, "layer_types", None) or range(config.num_hidden_layers)
     by_kind = {kinds[layer]: window for layer, window in shape.windows.items()}
     windows = [shape.windows.get(layer, by_kind.get(kind)) for layer, kind in enumerate(kinds)]
-    facts = len(spine) > 2, family.shared, windows, _ran(program, names)
-    return Trusted(program, weakref.ref(decoder), *outputs, *facts)
+    return Trusted(
+        program,
+        weakref.ref(decoder),
+        verdict.decoder_output,
+        verdict.output,
+        len(spine) > 2,
+        family.shared,
+        windows,
+        _ran(program, names),
+    )
 
 
 def _ran(program: Program, names: dict[nn.Module, str]) -> tuple[str, str | None]:

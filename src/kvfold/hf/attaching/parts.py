@@ -20,7 +20,7 @@ from kvfold.hf.attaching.overrides import Override, own_forward
 from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from kvfold.models.builder import Unknown
 
-_OURS = {kind: kind.forward for kind in (QuantizedEmbedding, QuantizedExperts, QuantizedLinear)}
+_OURS: dict[type, Any] = {kind: kind.forward for kind in (QuantizedEmbedding, QuantizedExperts, QuantizedLinear)}
 
 
 class LiveWeights:

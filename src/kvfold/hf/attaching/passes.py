@@ -22,30 +22,33 @@ _UNDERSTOOD = {"input_ids", "position_ids", "cache", "use_cache", "logits_to_kee
 
 def admit(forward: ForwardPass, model: Any, known: NativeModel, has_gradients: bool) -> None:
     """Lends the pass whatever its backend has for the model's layers, or else notes why there is nothing."""
+    found = _program_for(forward, model, known, has_gradients)
+    forward.trusted = None if isinstance(found, str) else found
+    forward.ran = "transformers", found if isinstance(found, str) else "The model's own code does not call its decoder."
+
+
+def _program_for(forward: ForwardPass, model: Any, known: NativeModel, has_gradients: bool) -> Trusted | str:
     step = forward.step
     backends = {step.settings.pools.backend(device) for device in {x.device for x in step.geometries.values()}}
-    backend, found = next(iter(backends), None), None
     if os.environ.get("KVFOLD_NO_LINEAR") == "1":
-        found = "KVFOLD_NO_LINEAR is set."
-    elif backend is None or backend.interpreter is None or len(backends) > 1:
-        found = "Only the cpu backend runs a model's layers."
-    else:
-        forward.linear = backend.linear_kernel(math.prod(forward.shape)) if nn.Linear.forward is STOCK_LINEAR else None
-        if has_gradients or torch.is_autocast_enabled("cpu"):
-            found = "Gradients or autocast are on. Run the model under torch.no_grad(), without autocast."
-        elif nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-            found = "A hook is registered for all modules."
-        elif isinstance(found := known.current(model, backend.interpreter), Trusted):
-            program, windows = found.program, step.settings.model.windows
-            if not step.firsts[-1] or not backend.interpreter.is_faster(step.firsts[-1], program.is_quantised):
-                found = "PyTorch is quicker for this many tokens on this processor."
-            elif not (
-                program.geometries.items() <= step.geometries.items() and program.windows.items() <= windows.items()
-            ):
-                found = "The model's layers give other keys than its weights and its config suggest."
-            else:
-                forward.trusted, found = found, "The model's own code does not call its decoder."
-    forward.ran = "transformers", found
+        return "KVFOLD_NO_LINEAR is set."
+    if len(backends) != 1 or (interpreter := (backend := backends.pop()).interpreter) is None:
+        return "Only the cpu backend runs a model's layers."
+    forward.linear = backend.linear_kernel(math.prod(forward.shape)) if nn.Linear.forward is STOCK_LINEAR else None
+    if has_gradients or torch.is_autocast_enabled("cpu"):
+        return "Gradients or autocast are on. Run the model under torch.no_grad(), without autocast."
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "A hook is registered for all modules."
+    if isinstance(found := known.current(model, interpreter), str):
+        return found
+    program, windows = found.program, step.settings.model.windows
+    if not step.firsts[-1]:
+        return "The pass is all padding."
+    if not interpreter.is_faster(step.firsts[-1], program.is_quantised):
+        return "PyTorch is quicker for this many tokens on this processor."
+    if not (program.geometries.items() <= step.geometries.items() and program.windows.items() <= windows.items()):
+        return "The model's layers give other keys than its weights and its config suggest."
+    return found
 
 
 def unusual_input(inputs: Mapping[str, Any], understood: Any = ()) -> str | None:

@@ -90,33 +90,37 @@ def replayed(model: PreTrainedModel, sequence: Sequence, before_pass: Callable[[
     return score_by_replay(sequence, run)
 
 
-class PackedPass(Tokens):
+class PackedPass:
     """The rows of a step one after another, as one entry of a batch."""
 
     def __init__(self, model: PreTrainedModel, step: Step, wanted: abc.Sequence[int]) -> None:
-        self._model, self._attachment, self.wanted, total = model, attachment_of(model), wanted, step.firsts[-1]
+        self._model, self._attachment, self._wanted, total = model, attachment_of(model), wanted, step.firsts[-1]
         self._ids = np.frombuffer(b"".join([feed.ids for feed in step.feeds]), np.int32).astype(np.int64)
         starts = [feed.sequence.length + feed.sequence.position_shift for feed in step.feeds]
         positions = np.arange(total) + np.repeat(np.subtract(starts, step.firsts[:-1]), step.counts)
-        forward = ForwardPass(self._attachment.native.pass_cache(step.settings.model), step, 1, total, 0, None)
-        admit(forward, model, self._attachment.native, has_gradients=False)
-        super().__init__(forward, torch.from_numpy(self._ids[None]), torch.from_numpy(positions[None]))
+        self._inputs = {
+            "input_ids": torch.from_numpy(self._ids[None]),
+            "position_ids": torch.from_numpy(positions[None]),
+        }
+        self._forward = ForwardPass(self._attachment.native.pass_cache(step.settings.model), step, 1, total, 0, None)
+        admit(self._forward, model, self._attachment.native, has_gradients=False)
 
-    def whole_program(self) -> Program | None:
-        trusted, placeholders = self.forward.trusted, self._attachment.placeholders
-        has_media = any(feed.media for feed in self.forward.step.feeds)
-        has_media = has_media or (placeholders and (self._ids.min() < 0 or np.isin(self._ids, placeholders).any()))
-        return trusted.program if trusted and trusted.output and not has_media else None
+    def whole(self) -> tuple[Program, Tokens, abc.Sequence[int]] | None:
+        forward, placeholders = self._forward, self._attachment.placeholders
+        if not (forward.trusted and forward.trusted.output) or any(feed.media for feed in forward.step.feeds):
+            return None
+        if placeholders and np.isin(self._ids, placeholders).any():
+            return None
+        return forward.trusted.program, Tokens(forward, *self._inputs.values()), self._wanted
 
     def result(self, logits: Tensor) -> Tensor:
-        self._attachment.ran = self.forward.trusted.ran
+        self._attachment.ran = self._forward.trusted.ran
         return logits
 
     @torch.no_grad()
     def run_own_code(self) -> Tensor:
-        model, forward, wanted, device = self._model, self.forward, list(self.wanted), input_device(self._model)
-        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(self._ids[None]), "position_ids": self.positions}
-        inputs = {name: x.to(device) for name, x in inputs.items()} | last_logits_only(model)
+        model, forward, wanted, device = self._model, self._forward, list(self._wanted), input_device(self._model)
+        inputs = {name: x.to(device) for name, x in self._inputs.items()} | last_logits_only(model)
         if any(feed.media for feed in forward.step.feeds):
             add_media(inputs, forward.step.feeds, forward.step.firsts)
         # Given a count, Gemma 4 drops the earlier queries of its last layers, which takes the pass for one row.

@@ -187,7 +187,7 @@ class Cache(PassCache):
         self.state.rows, self.state.drafting = self.state.rows._replace(drafted=0), Drafting(True, most)
 
     @property
-    def records_past(self) -> bool:  # type: ignore[override]
+    def records_past(self) -> bool:
         return self.state.drafting.may_crop
 
     @records_past.setter

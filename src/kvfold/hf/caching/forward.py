@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -89,30 +89,34 @@ def _by_keyword(stock: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs if args else kwargs
 
 
-class _PaddedPass(Tokens):
+class _PaddedPass(NamedTuple):
     """A step, as a call of a model's `forward` has asked for it."""
 
-    def __init__(self, forward: ForwardPass, inputs: Mapping[str, Any], model: Any, call: Callable[[], Any]) -> None:
-        self._model, self._inputs, self._call = model, inputs, call
-        self.forward, self.wanted = forward, last_of_rows(*forward.shape, inputs.get("logits_to_keep"))
+    forward: ForwardPass
+    inputs: Mapping[str, Any]
+    model: PreTrainedModel
+    call: Callable[[], Any]
 
-    def whole_program(self) -> Program | None:
-        trusted, inputs = self.forward.trusted, self._inputs
-        if not (trusted and trusted.output) or trusted.is_wrapped or self._model is trusted.decoder():
+    def whole(self) -> tuple[Program, Tokens, list[int] | None] | None:
+        forward, inputs, trusted = self.forward, self.inputs, self.forward.trusted
+        if not (trusted and trusted.output) or trusted.is_wrapped or self.model is trusted.decoder():
             return None
-        is_usual = not (unusual_input(inputs) or self.forward.packing or internals.is_capturing_outputs())
-        if not is_usual or inputs.get("labels") is not None or type(inputs.get("logits_to_keep", 0)) is not int:
+        is_usual, count = (
+            not (unusual_input(inputs) or internals.is_capturing_outputs()),
+            inputs.get("logits_to_keep", 0),
+        )
+        if not is_usual or forward.packing or inputs.get("labels") is not None or type(count) is not int:
             return None
-        super().__init__(self.forward, inputs["input_ids"], inputs.get("position_ids"))
-        return trusted.program  # type: ignore[no-any-return]
+        tokens = Tokens(forward, inputs["input_ids"], inputs.get("position_ids"))
+        return trusted.program, tokens, last_of_rows(*forward.shape, count)
 
     def result(self, logits: Tensor) -> Any:
         forward = self.forward
-        forward.ran = forward.trusted.ran
-        return internals.model_output(forward.trusted.output, logits=self.padded(logits), cache=forward.cache)
+        forward.ran, logits = forward.trusted.ran, logits.view(forward.shape[0], -1, logits.shape[1])
+        return internals.model_output(forward.trusted.output, logits=logits, cache=forward.cache)
 
     def run_own_code(self) -> Any:
-        return self._call()
+        return self.call()
 
 
 def _run(
