@@ -20,6 +20,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, before: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
         self._core = getattr(tokenizer, "backend_tokenizer", None) or _core_for(tokenizer, skip_special_tokens)
         self._skips = skip_special_tokens
+        self._shown: list[int] = []
+        self._unshown: list[int] = []
         last = [int(token) for token in before[-_CONTEXT_TOKENS:]]
         ends = (last[start:] for start in range(len(last) + 1))
         self._restart(next(ids for ids in ends if _INCOMPLETE not in self._decoded(ids)))
@@ -48,8 +50,7 @@ class Detokenizer:
         return text
 
     def _restart(self, shown: list[int]) -> None:
-        self._shown: list[int] = shown
-        self._unshown: list[int] = []
+        self._shown, self._unshown = shown, []
         self._stream: DecodeStream = DecodeStream(shown, self._skips)
 
     def _decoded(self, ids: list[int]) -> str:
