@@ -60,6 +60,12 @@ def assert_holds_the_weights_of(model, stock):
     return layouts
 
 
+def native_logits(model):
+    found = logits(model, IDS, cache := kvfold.Cache(model, "exact"))
+    assert (cache.stats().runner, cache.stats().fallback_reason) == ("native", None)
+    return found
+
+
 def error(actual, expected):
     """The median over tokens, since rounding can send a few to another expert."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
@@ -75,7 +81,7 @@ def test_each_family(ggufs, name):
     model, tokenizer = kvfold.load(path)
     assert assert_holds_the_weights_of(model, stock) == {"int8"}
     assert not [key for key, x in model.named_parameters() if x.ndim > 1 and key.endswith(("_proj", "o_proj.weight"))]
-    assert error(logits(model, IDS, kvfold.Cache(model, "exact")), expected) < 0.06
+    assert error(native_logits(model), expected) < 0.06
     ids = tokenizer(TEXT).input_ids
     assert ids == json.loads((ggufs / "ids.json").read_text())[name]
     assert tokenizer.decode(ids, skip_special_tokens=True) == TEXT
@@ -87,7 +93,7 @@ def test_heads_are_put_back_inside_large_blocks(ggufs, name):
     assert {"q4_k", "q6_k"} <= assert_holds_the_weights_of(model, stock)
     key = "model.layers.0.linear_attn.out_proj.weight"
     assert error(stock.get_parameter(key), source_model(name).get_parameter(key)) < 0.1
-    assert error(logits(model, IDS, kvfold.Cache(model, "exact")), logits(stock, IDS)) < 0.06
+    assert error(native_logits(model), logits(stock, IDS)) < 0.06
 
 
 def rewritten(source, path, settings=(), kind=None, tensors=()):
