@@ -107,6 +107,14 @@ def test_compressed_tensors_stay_at_their_width(tmp_path, scheme, bits):
     assert (logits(model, IDS) - logits(stock, IDS)).abs().median() < 0.03
 
 
+def test_a_compressed_model_that_transformers_loaded_can_be_attached(tmp_path):
+    stock = save_compressed(tmp_path, "llama", num_bits=8, type="float", strategy="channel")
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    settings |= {"format": "float-quantized", "quantization_status": "compressed", "ignore": ["lm_head"]}
+    model = kvfold.attach(hf.AutoModelForCausalLM.from_pretrained(edit_config(tmp_path, quantization_config=settings)))
+    assert_close(logits(model, IDS, kvfold.Cache(model, "exact")), logits(stock, IDS))
+
+
 def test_groups_that_no_kernel_takes_are_widened(tmp_path):
     stock = save_compressed(tmp_path, "llama", num_bits=4, strategy="group", group_size=16, symmetric=False)
     with pytest.warns(UserWarning, match="widened to 8 bits"):

@@ -19,6 +19,7 @@ from kvfold.hf.caching.forward import forward
 from kvfold.hf.caching.prefix_store import PrefixStore
 from kvfold.hf.caching.tokens import placeholder_ids
 from kvfold.hf.model import architecture, is_latent, outer_model, pretrained_modules, text_config
+from kvfold.hf.weights.checkpoint import finish_loading
 from kvfold.hf.weights.owning import own_weights
 from kvfold.setting import Setting
 from kvfold.sizes import parse_size
@@ -73,6 +74,7 @@ def _install(model: nn.Module) -> None:
     if current in IMPLEMENTATIONS and ATTACHMENT in vars(outer):
         return
 
+    finish_loading(outer)
     own_weights(model)
     # A model that shares its config with an attached one has our name already.
     original = current.removeprefix("kvfold_") if current else current

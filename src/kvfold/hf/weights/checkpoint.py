@@ -1,4 +1,4 @@
-"""Finds the FP8 scales of the checkpoint that a model came from."""
+"""What a model needs from the checkpoint that it came from: its FP8 scales, and its weights unpacked."""
 
 import os
 import weakref
@@ -28,6 +28,12 @@ def model_folder(name: str) -> Path | None:
     except (OSError, ValueError):  # not a name that the Hub allows
         return None
     return Path(config).parent if isinstance(config, str) else None
+
+
+def finish_loading(model: Any) -> None:
+    """compressed-tensors unpacks its weights in the first pass, and replaces each layer's `forward` as it does."""
+    if hasattr(model, "ct_decompress_hook"):
+        model.hf_quantizer.compressor.decompress_model(model)
 
 
 def checkpoint_scales(model: Any) -> Scales | None:
