@@ -90,6 +90,11 @@ def prompt():
     run(("int4", "int4"), (128, 128), tokens=64, side="bfloat16")
 
 
+def float32_prompt():
+    """It needs the most shared memory."""
+    run(("int8", "int8"), (64, 64), torch.float32, tokens=64, append=False)
+
+
 def widest():
     run(("int8", "int4"), (64, 512), options=True, side="bfloat16", append=False)
     run(("float32", "float32"), (576, 576), torch.float32, tokens=64, append=False)
@@ -122,7 +127,9 @@ def everything():
 
 def main():
     launch.start = compile_only
-    cases = {case.__name__: case for case in (decoding, prompt, widest, integers, floats)} | {"all": everything}
+    cases = {case.__name__: case for case in (decoding, prompt, float32_prompt, widest, integers, floats)} | {
+        "all": everything
+    }
     for argument in sys.argv[1:]:
         capability, case, *options = argument.split(":")
         triton.runtime.driver.set_active(AbsentGPU(int(capability)))

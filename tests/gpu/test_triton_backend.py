@@ -16,7 +16,7 @@ import kvfold
 from kvfold.backends import load_backend
 from kvfold.backends.base import Softmax
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_80 has more, but the code for sm_86 and sm_89 is the same
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def target():
 def test_every_kernel_compiles(target):
     """In a process of its own, because one that interprets cannot compile."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    cases = "90:decoding", "80:integers", "90:floats"
+    cases = "90:decoding", "80:integers", "90:floats", "80:float32_prompt"
     command = sys.executable, Path(__file__).with_name("compile_kernels.py"), *cases
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

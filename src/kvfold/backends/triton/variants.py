@@ -109,7 +109,7 @@ def writer_for(kind: Kind) -> Writer:
 
 @cache
 def reader_for(kind: Kind, queries: torch.dtype, is_fresh: bool, is_short: bool) -> Reader:
-    """Tiles that fit the registers and the shared memory of an A100.
+    """Tiles that fit the registers, and the 99 KiB of shared memory of consumer GPUs.
 
     A run that `is_short` shares a launch with the long one, and must not take more of either than that does.
     """
@@ -117,9 +117,11 @@ def reader_for(kind: Kind, queries: torch.dtype, is_fresh: bool, is_short: bool)
     keys, values = _shape(layout.keys), _shape(layout.values)
     key_type, value_type = _operand_type(keys, queries), _operand_type(values, queries)
     token_bytes = keys.block * key_type.itemsize + values.block * value_type.itemsize
-    tile = 16 if is_short else min(layout.page_tokens, max(16, power_of_two(_TILE_BYTES // token_bytes + 1) // 2))
+    # A float32 product keeps its other operand twice, as two TF32 parts.
+    most = _TILE_BYTES // 2 if torch.float32 in (key_type, value_type) else _TILE_BYTES
+    tile = 16 if is_short else min(layout.page_tokens, max(16, power_of_two(most // token_bytes + 1) // 2))
     # A page's address is itself loaded, so it takes two stages to be one tile ahead.
-    stages = 1 if is_short or tile * token_bytes > _TILE_BYTES else 5 if max(keys.bits, values.bits) <= 8 else 3
+    stages = 1 if is_short or tile * token_bytes > most else 5 if max(keys.bits, values.bits) <= 8 else 3
     types = triton_type(key_type), triton_type(value_type)
     return Reader(keys, values, _offset(layout.biases), kind.is_pruned, is_fresh, *types, tile, stages)
 
@@ -138,7 +140,8 @@ def queries_for(
     for x in readers:
         token_bytes = (x.K.block * x.key_type.primitive_bitwidth + x.V.block * x.value_type.primitive_bitwidth) // 8
         most = max(16, power_of_two(_TILE_BYTES // token_bytes + 1) // 2)
-        rows = min(rows, most, 8192 // max(x.K.block, x.V.block))
+        widest = max(x.K.block * x.key_type.primitive_bitwidth, x.V.block * x.value_type.primitive_bitwidth) // 8
+        rows = min(rows, most, _TILE_BYTES // 2 // widest)
     return _queries(heads, group, max(8, rows), latent, result_width)
 
 
