@@ -176,6 +176,12 @@ def test_a_second_job_takes_its_documents_from_the_store(batch, tmp_path, fed):
     assert sum(fed) < len(HARBOUR) / 2
 
 
+def test_a_newline_in_a_name_starts_no_line(batch, tmp_path):
+    said = batch([{"file": "a\nforged.txt", "question": "Why?"}], output=tmp_path / "b\nforged.jsonl")[2]
+    said += batch(tmp_path / "c\nforged.jsonl")[2]
+    assert (said.count("\\x0aforged"), "\nforged" in said) == (3, False)
+
+
 def test_other_files_are_never_overwritten(batch, tmp_path):
     (tmp_path / "notes").write_text("Mine")
     for output in (tmp_path / "notes", tmp_path / "jobs.jsonl", tmp_path, tmp_path / "notes/out", "-"):

@@ -34,4 +34,4 @@ def stamp_model(name: str, latent: str | None) -> ModelStamp | None:
 
 def _contents(path: Path) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

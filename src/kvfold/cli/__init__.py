@@ -14,6 +14,7 @@ from typer.main import get_command
 from kvfold.cli import commands
 from kvfold.cli.output import note
 from kvfold.errors import KVFoldError
+from kvfold.terminal import one_line
 
 
 def build_app() -> typer.Typer:
@@ -36,12 +37,12 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             _run(sys.argv[1:] if arguments is None else arguments)
         except KVFoldError as error:
-            note(f"error: {error}")
+            note(f"error: {one_line(error)}")
             sys.exit(1)
         except KeyboardInterrupt:
             sys.exit(130)
         except OSError as error:  # such as output to a full disk
-            note(f"error: {error}")
+            note(f"error: {one_line(error)}")
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails again
             sys.exit(1)
 
@@ -91,4 +92,4 @@ def _root(
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    note(f"warning: {message}")
+    note(f"warning: {one_line(message)}")

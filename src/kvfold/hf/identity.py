@@ -156,7 +156,7 @@ def _steering(model: nn.Module) -> list[Any]:
     registry, modules, found = nn.modules.module, dict(model.named_modules()), []
     everywhere = [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]
     code = [("all", hook) for hook in everywhere if not (_is_known(hook) or only_watches(hook))]
-    for kind in dict.fromkeys(map(type, modules.values())):
+    for kind in dict.fromkeys(type(module) for module in modules.values()):
         home = getattr(kind.forward, "__globals__", {}).get("__name__", "torch.")
         if _is_known(kind) and not home.startswith((*_KNOWN_CODE, "torch.", "typing_extensions", "warnings")):
             code.append((kind.__qualname__, kind.forward))  # patched for the whole process

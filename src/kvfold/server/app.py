@@ -83,14 +83,15 @@ class _Logged:
         self._app, self._refusals = app, refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = scope[_RECORD] = Record()
+        is_whole = False
+
         async def noting(message: Message) -> None:
             nonlocal is_whole
             record.status = record.status or message.get("status")
             await send(message)
             is_whole = "status" not in message and not message.get("more_body")
 
-        record = scope[_RECORD] = Record()
-        is_whole = False
         try:
             await self._app(scope, receive, noting)
         finally:

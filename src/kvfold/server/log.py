@@ -81,7 +81,7 @@ class RecentPrompts:
         self._prompts.append((salt, tokens))
         matches = ((count := shared_tokens(tokens, other), count == len(other)) for other in earlier)
         shared, goes_on = max(matches, default=(0, True))
-        if goes_on or shared == len(tokens) or not (shared or message_starts):
+        if goes_on or shared in (0, len(tokens)):
             return None
         if not message_starts:
             return f"token {shared}"

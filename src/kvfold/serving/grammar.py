@@ -223,8 +223,8 @@ class _Replies:
                     self._announce([reply.choice])
             self._failure = lambda: BadGrammar(reply.data.decode())
         except Exception as error:
-            message = f"The process that runs schemas and grammars failed: {str(error).rstrip('.')}."
-            self._failure = lambda: BackendUnavailable(message)
+            cause = f"The process that runs schemas and grammars failed: {str(error).rstrip('.')}."
+            self._failure = lambda: BackendUnavailable(cause)
         self._announce(None)
 
     def _announce(self, choices: list[int] | None) -> None:

@@ -181,7 +181,7 @@ def _used_bits(layout: Layout, tokens: int) -> NDArray[np.uint8]:
         pack(plane, Coded(codes, scales), page)
     if (biases := biases_of(layout, page)) is not None:
         biases[:, unused] = 0
-    return page.numpy()[0]
+    return np.asarray(page[0])
 
 
 def page_fill(lengths: Counts, page_tokens: int) -> Counts:

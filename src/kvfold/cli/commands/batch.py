@@ -10,6 +10,7 @@ import typer
 from kvfold.cli import options
 from kvfold.cli.output import note, show
 from kvfold.errors import InvalidInput
+from kvfold.terminal import one_line
 
 
 def register(app: typer.Typer) -> None:
@@ -75,17 +76,17 @@ def batch(
                 f"Dropping the answers ({len(results.outdated):,}) of an earlier model, or of changed or removed rows."
             )
         if choice:
-            note(f"Keeping what is read in {PrefixStore(*choice)}. --no-store turns that off.")
+            note(f"Keeping what is read in {one_line(PrefixStore(*choice))}. --no-store turns that off.")
         recipe = Recipe(model, setting, max_new_tokens, dtype, device, choice, weights, not no_draft)
         run_jobs(jobs, results, recipe, batch_size, ray, workers, note)
     errors = [(job.row, error) for job in jobs if (error := results.outcomes[job.key].get("error"))]
-    note(f"Wrote {output}: {len(jobs) - len(errors):,} answered, {len(errors):,} failed.")
+    note(f"Wrote {one_line(output)}: {len(jobs) - len(errors):,} answered, {len(errors):,} failed.")
     if cut := sum(results.outcomes[job.key].get("finish_reason") == "length" for job in jobs):
         note(
             f"Some answers ({cut:,}) were cut short by --max-new-tokens or the context. Their finish_reason is length."
         )
     if errors:
-        note(f"The first to fail is row {errors[0][0]:,}. {errors[0][1]}")
+        note(f"The first to fail is row {errors[0][0]:,}. {one_line(errors[0][1])}")
     if as_json:
         counts = {"rows": len(jobs), "answered": len(jobs) - len(errors), "failed": len(errors), "resumed": resumed}
         show(json.dumps(counts) + "\n")

@@ -91,7 +91,7 @@ def verify(
             location.remove(list(damaged))
     if damaged and not remove:
         raise InvalidInput(f"{len(damaged):,} of {len(files):,} files are damaged. Remove them with --remove.")
-    note(f"{len(files) - len(damaged):,} files in {location} are sound, and {len(damaged):,} were removed.")
+    note(f"{len(files) - len(damaged):,} files in {one_line(location)} are sound, and {len(damaged):,} were removed.")
 
 
 def prune(
@@ -111,7 +111,8 @@ def prune(
 
     with _opened(context, store) as location:
         removed = inventory.prune(location, limit)
-    note(f"Removed {readable_bytes(sum(item.nbytes for item in removed))} in {len(removed):,} files from {location}.")
+    size = readable_bytes(sum(item.nbytes for item in removed))
+    note(f"Removed {size} in {len(removed):,} files from {one_line(location)}.")
 
 
 def _time(seconds: float) -> str:

@@ -13,6 +13,7 @@ import typer
 from kvfold.cli import options
 from kvfold.cli.output import note
 from kvfold.errors import BackendUnavailable, InvalidInput
+from kvfold.terminal import one_line
 
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
 
@@ -93,10 +94,10 @@ def serve(
         else:
             answerer = Replicas(ray, replicas, recipe.from_anywhere(), f"kvfold-{socket.gethostname()}-{port}")
         if choice:
-            note(f"Keeping what is read in {choice.location}. --no-store turns that off.")
+            note(f"Keeping what is read in {one_line(choice.location)}. --no-store turns that off.")
         app = build_app(answerer, key, [origin.rstrip("/") for origin in origins or ()], any_host=no_api_key)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        server = Server(app, answerer.close, drain, lambda: note(f"Serving {model} with {setting} at {url}"))
+        server = Server(app, answerer.close, drain, lambda: note(f"Serving {one_line(model)} with {setting} at {url}"))
         gc.freeze()  # or each full collection stalls every stream while it walks the libraries' objects
         # uvicorn raises the signal again once it has drained, and a clean stop is no failure.
         previous = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -174,7 +174,7 @@ def _surplus(items: list[Item], max_bytes: int) -> list[Item]:
     cutoff, files = time.time() - _ABANDONED_SECONDS, _prunable(items)
     surplus = [item for item in items if item.name.endswith(PARTIAL) and item.used < cutoff]
     excess = sum(item.nbytes for item in files) - max_bytes
-    entries, labels = [], defaultdict[str, list[Item]](list)
+    entries, labels = list[Item](), defaultdict[str, list[Item]](list)
     for item in files:
         (labels[stem_of(item.name)] if item.name.endswith(".label") else entries).append(item)
     # Of files that were used together, the end of the sequence goes first: its start is of use without it.
