@@ -28,7 +28,7 @@ class Parts(NamedTuple):
 
 def _field(raw: Array, start: int, count: int, dtype: Any = np.uint32) -> Array:
     """From bytes [panels, outputs, groups, size] to [count, panels, groups, outputs]."""
-    part = raw[..., start : start + count * np.dtype(dtype).itemsize].view(dtype)
+    part: Array = raw[..., start : start + count * np.dtype(dtype).itemsize].view(dtype)
     return part.transpose(3, 0, 2, 1).copy()
 
 

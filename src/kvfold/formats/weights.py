@@ -28,7 +28,7 @@ class _Head:
 
     def field(self, at: int, dtype: torch.dtype, count: int = 1) -> Tensor:
         part = self.packed[..., at * PANEL : (at + count * dtype.itemsize) * PANEL].view(dtype)
-        return part.unflatten(2, (count, PANEL))[self.rows // PANEL, :, :, self.rows % PANEL]
+        return torch.unflatten(part, 2, (count, PANEL))[self.rows // PANEL, :, :, self.rows % PANEL]
 
     def half(self, at: int = 0) -> Tensor:
         return self.field(at, torch.float16).float()
@@ -143,14 +143,14 @@ def unpack_rows(packed: Tensor, layout: str, rows: Tensor, inputs: int) -> Tenso
         else:
             values = torch.tensor(levels, dtype=torch.float32, device=codes.device)[codes.int()]
     scales, drops = read_scales(_Head(packed, rows, span))
-    values = values.unflatten(2, (scales.shape[2], -1)) * scales[..., None]
+    values = torch.unflatten(values, 2, (scales.shape[2], -1)) * scales[..., None]
     return (values if drops is None else values - drops[..., None]).flatten(1)[:, :inputs]
 
 
 def _codes(lines: Tensor, bits: int) -> Tensor:
     """From [..., lines, 4] to [..., quads, 4]."""
     if bits == 8:
-        return lines.unflatten(-1, (2, 2)).mT.flatten(-2)
+        return torch.unflatten(lines, -1, (2, 2)).mT.flatten(-2)
     codes = torch.stack([lines[..., :4, :] & 15, lines[..., :4, :] >> 4], -2).flatten(-3, -2)
     if more := bits - 4:
         upper = [lines[..., 4 + at // 8, :] >> at % 8 & (1 << more) - 1 for at in range(0, 8 * more, more)]
