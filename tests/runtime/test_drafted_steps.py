@@ -20,6 +20,11 @@ from kvfold.runtime.feed import Drafting, Feed
         ("llama", torch.float16, None, "fp8_e4m3", 40),
         ("gemma3_text", torch.float32, None, "int8", 9),
         ("gemma3_text", torch.float32, "int8", "int4", 40),
+        ("gemma4_text", torch.float32, None, "int8", 9),
+        ("gpt_oss", torch.float32, None, "int4", 9),
+        ("qwen3_next", torch.float32, "int4", "int8", 40),
+        ("kimi_linear", torch.float32, None, "int8", 40),
+        ("lfm2", torch.bfloat16, None, "int8", 40),
     ],
 )
 def test_it_gives_the_logits_of_single_steps_bit_for_bit(family, dtype, weights, format, start):
@@ -34,6 +39,6 @@ def test_it_gives_the_logits_of_single_steps_bit_for_bit(family, dtype, weights,
         feed = Feed(
             drafted, encode_ids(ids[places.start : places.stop] + [5] * wrong), None, Drafting(True, count - 1, True)
         )
-        logits, [drafted] = runner.run([feed], list(range(count)))
+        logits, [drafted, _] = runner.run([feed, feed], list(range(2 * count)))  # up to a whole step of drafts
         assert torch.equal(logits[:right], torch.stack([expected[place] for place in places]))
         drafted = drafted.crop(places.stop)

@@ -31,7 +31,7 @@ def both_ways(model, requests, tokenizer=None, setting="int4", **options):
     return stats
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_the_same_tokens_text_and_scores_come_with_and_without(family, chat_model):
     pytest.importorskip("llguidance")
     tokenizer = load_tokenizer(chat_model)
