@@ -43,7 +43,7 @@ def read_tekken(path: Path, template: Any) -> Any:
         content["special_tokens"] = [{"rank": n, "token_str": text, "is_control": True} for n, text in markers]
     with tempfile.TemporaryDirectory() as folder:
         (whole := Path(folder, TEKKEN)).write_text(json.dumps(content))
-        tokenizer = convert_tekken_tokenizer(str(whole), template)
+        tokenizer: Any = convert_tekken_tokenizer(str(whole), template)
     tokenizer.vocab_file, tokenizer.add_bos_token = str(path), True
     is_early = str(content["config"].get("version") == "v3").lower()
     tokenizer.chat_template = tokenizer.chat_template or f"{{% set is_early = {is_early} %}}{_TEMPLATE}"

@@ -205,7 +205,7 @@ def _fp4(packed: Stored, scale: Stored, divisor: Stored | None) -> Stored:
         return Stored(shape, 4.25, lambda: _mxfp4_values(*mxfp4()), lambda: (from_mxfp4(*mxfp4()),))
 
     def nvfp4() -> Tensor:
-        groups = torch.tensor(_FP4)[_nibbles(packed.values()).int()].unflatten(-1, (scale.shape[-1], -1))
+        groups: Tensor = torch.tensor(_FP4)[_nibbles(packed.values()).int()].unflatten(-1, (scale.shape[-1], -1))
         return (groups * (scale.values().float() / divisor.values())[..., None]).flatten(-2)
 
     return _widened(shape, 4.5, nvfp4, "NVFP4")

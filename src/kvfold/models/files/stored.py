@@ -2,12 +2,15 @@
 
 import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.backends.matrices import Matrix
@@ -26,9 +29,10 @@ class WeightFile:
         except OSError as error:
             raise damaged(path, str(error.strerror)) from error
         self.size, self._version = status.st_size, _version(status)
+        self._spare = deque[NDArray[np.uint8]](maxlen=1)
 
     def read(self, offset: int, size: int) -> Tensor:
-        data = np.empty(size, np.uint8)  # NumPy asks for huge pages, which fill several times as fast
+        data = self._buffer(size)
         try:
             with self.path.open("rb") as file:
                 file.seek(offset)
@@ -38,6 +42,22 @@ class WeightFile:
         if not is_whole:
             raise InvalidInput(f"{self.path} changed while it was being read. Try again when it is complete.")
         return torch.from_numpy(data) if size else torch.empty(0, dtype=torch.uint8)
+
+    def _buffer(self, size: int) -> NDArray[np.uint8]:
+        """New memory can take longer to get than to fill, so that of the last weight that was dropped is used again."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) != size:
+            memory = np.empty(size, np.uint8)  # NumPy asks for huge pages
+        weakref.finalize(view := memory[:], _keep, weakref.ref(self._spare), memory)
+        return view
+
+
+def _keep(spare: Callable[[], deque[NDArray[np.uint8]] | None], memory: NDArray[np.uint8]) -> None:
+    if (place := spare()) is not None:
+        place.append(memory)
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
