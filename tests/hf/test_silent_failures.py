@@ -120,6 +120,9 @@ def test_a_multimodal_wrapper_works_on_text_and_refuses_an_images_mask():
     assert_same(generate(model, ids, kvfold.Cache(model, "exact"), **text), generate(stock, ids, **text))
     with pytest.raises(kvfold.UnsupportedModel, match="not causal"):
         logits(model, ids, kvfold.Cache(model), token_type_ids=(torch.arange(20) < 4).long()[None])
+    cache = kvfold.prefill(model, prompt(30), kvfold.Cache(model))
+    with pytest.raises(kvfold.UnsupportedModel, match="not causal"):  # an image in a later chunk
+        logits(model, ids, cache, token_type_ids=(torch.arange(20) < 4).long()[None])
 
 
 def test_other_ways_to_call_a_model():

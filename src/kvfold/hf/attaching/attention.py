@@ -142,9 +142,12 @@ def _require_causal(
     """Models overlay their masks for images and more; on plain text the overlay often changes nothing."""
     if isinstance(options["kv_length"], TracedLength) and running.forward is not None:
         options = options | {"kv_length": running.forward.columns + queries, "q_offset": running.forward.columns}
-    keys, offset = int(options["kv_length"]), options.get("q_offset", 0)
-    for first in range(offset, offset + queries, _ROWS_AT_ONCE):
-        count = min(_ROWS_AT_ONCE, offset + queries - first)
+    held, offset = int(options["kv_length"]), options.get("q_offset", 0)
+    # An overlay made of a pass's own token types counts them from 0, wherever the pass begins.
+    spans = {(int(offset), held), (0, queries)} if queries > 1 else {(int(offset), held)}
+    parts = [(x, start + queries, keys) for start, keys in spans for x in range(start, start + queries, _ROWS_AT_ONCE)]
+    for first, end, keys in parts:
+        count = min(_ROWS_AT_ONCE, end - first)
         mask = sdpa_mask(
             rows,
             count,
