@@ -107,6 +107,7 @@ TABLES = {
     | {"enable_moe_block": True, "top_k_experts": 2, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     | {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
     "gpt_oss with a low limit": {"swiglu_limit": 1.0},
+    "lfm2_moe": HYBRIDS["lfm2"] | _ROUTED | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "lfm2 with biases": {"conv_bias": True},
     "deepseek_v3": _CHOSEN_IN_GROUPS,
     "deepseek_v3 in halves": {"rope_interleave": False, "q_lora_rank": None, "norm_topk_prob": False},

@@ -47,7 +47,7 @@ __all__ = [
 POSITIONS_METHOD = "_prepare_position_ids_for_generation"
 EXPAND_METHOD = "expand_kv"  # of an MLA layer
 DELTA_LAYERS = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "KimiLinearDeltaAttention")
-CONVOLUTION_LAYERS = ("Lfm2ShortConv",)
+CONVOLUTION_LAYERS = ("Lfm2ShortConv", "Lfm2MoeShortConv")
 DELTA_RULES = ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule", "chunk_kda", "fused_recurrent_kda")
 DELTA_CONVOLUTION = "causal_conv1d_forward"
 

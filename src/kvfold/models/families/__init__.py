@@ -38,6 +38,7 @@ FAMILIES = {
     "helium": ernie.FAMILY,
     "kimi_linear": kimi_linear.FAMILY,
     "lfm2": lfm2.FAMILY,
+    "lfm2_moe": lfm2.FAMILY,
     "llama": llama.FAMILY,
     "ministral": llama.FAMILY,
     "ministral3": ministral3.FAMILY,
