@@ -1,13 +1,16 @@
 """A pass runs as a program where that is known to be right, and on the model's own code everywhere else."""
 
 import copy
+import gc
 import pickle
 import random
 import re
 import sys
+import threading
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import peft
 import pytest
@@ -216,6 +219,35 @@ def test_a_steps_python_calls_do_not_grow_with_the_layers(family):
     few, many = measure(1), measure(3)
     assert few == many
     assert many[1][1] == 2
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text"])
+def test_nor_do_those_of_the_engines_whole_step(family):
+    def measure(repeats):
+        kinds, calls, totals = build_model(family).config.layer_types * repeats, [], []
+        model = build_model(family, layer_types=kinds, num_hidden_layers=len(kinds))
+        threading.setprofile(lambda _, event, __: calls.append(event == "call"))
+        try:
+            with kvfold.Engine(model, draft=False) as engine:
+                engine.submit(kvfold.Request([1, 2, 3], 12), lambda _: totals.append(sum(calls)))
+        finally:
+            threading.setprofile(None)
+        return min(after - before for before, after in pairwise(totals[3:-2]))
+
+    assert measure(1) == measure(3)
+
+
+def test_a_closed_engine_does_not_keep_its_model():
+    model = build_model("llama")
+    memory = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        with kvfold.Engine(model) as engine:
+            engine.generate(kvfold.Request([1, 2, 3], 2))
+        del model, engine
+        assert memory() is None
+    finally:
+        gc.enable()
 
 
 class Doubled(nn.Linear):

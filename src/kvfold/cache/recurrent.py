@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
@@ -48,7 +49,8 @@ class Recurrent(NamedTuple):
         return {snapshot.mark: snapshot for snapshot in (*self.drafts, *self.turn, *self.regular, self.now)}
 
     def tensors(self) -> Iterator[Tensor]:
-        return (x for snapshot in self.snapshots.values() for state in snapshot.layers.values() for x in state)
+        # The engine counts these at each step, and a generator would cost a Python call for each.
+        return chain.from_iterable([state for x in self.snapshots.values() for state in x.layers.values()])
 
     def alone(self) -> "Recurrent":
         """For a sequence that outlives its batch."""

@@ -78,7 +78,8 @@ class PrefixCache:
             for entry in self._entries.copy().values():
                 parts |= entry.unpaged
             counted = self._unpaged = edition, parts, sum(parts.values())
-        return counted[2] + sum(size for part, size in unpaged_parts(also).items() if part not in counted[1])
+        others = [size for part, size in unpaged_parts(also).items() if part not in counted[1]]
+        return counted[2] + sum(others)
 
     def match(self, key: Key, tokens: Tokens, shortest: int = 1, also: Iterable[Sequence] = ()) -> Match:
         """In memory, or among `also`. `shortest` comes from `shortest_usable`."""

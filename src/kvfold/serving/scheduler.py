@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from traceback import format_exception
 from typing import Any
@@ -47,6 +48,7 @@ class Scheduler:
     ) -> None:
         # A request's first row; a job that was cancelled, paused or resumed; or None, which only wakes the thread.
         self.inbox: SimpleQueue[Row | Job | None] = SimpleQueue()
+        self.wake = partial(self.inbox.put, None)  # no method, whose cycle would keep the model after the engine
         self.open: dict[Job, Work] = {}
         self.is_closing = False
         self.counts = EngineStats(max_bytes=limit)
@@ -54,9 +56,6 @@ class Scheduler:
         self.memory = Holdings(runner, prefixes, limit, self.places, self.wake)
         self._runner, self._chunk_size, self._turns = runner, chunk_size, 0
         self._may_draft = draft and not runner.settings.compressed  # a policy acts after each token
-
-    def wake(self) -> None:
-        self.inbox.put(None)
 
     def serve(self) -> None:
         is_busy = False
