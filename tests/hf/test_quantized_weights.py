@@ -11,6 +11,7 @@ from models import assert_same, build, generate, logits, prompt
 from oracle import relative_error
 
 import kvfold
+from kvfold.hf.identity import store_keys
 from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 
 
@@ -51,6 +52,18 @@ def test_experts_are_rounded_too(family):
         expected = original(x, chosen, weights)
         assert relative_error(experts(x, chosen, weights), expected) < 0.02
     assert relative_error(experts(x.requires_grad_(), chosen, weights).detach(), expected) < 0.02
+
+
+def test_gemma_4s_second_table_is_rounded_and_goes_by_its_floats():
+    stock = build("gemma4_text")
+    model = kvfold.attach(kvfold.quantize_weights(copy.deepcopy(stock), "int4"))
+    assert model.model.embed_tokens_per_layer.bits == 8
+    released = copy.deepcopy(model)
+    released.model.embed_tokens_per_layer = stock.model.embed_tokens_per_layer
+    caches = [kvfold.Cache(x, "exact") for x in (model, released)]
+    assert relative_error(logits(model, prompt(1), caches[0]), logits(released, prompt(1), caches[1])) < 0.05
+    assert caches[0].stats().runner == "native"
+    assert store_keys(model, caches[0].state.settings, 9) == store_keys(released, caches[1].state.settings, 9)
 
 
 @pytest.mark.parametrize(("format", "share"), [("int8", 0.54), ("int4", 0.36)])

@@ -20,7 +20,7 @@ from kvfold.errors import UnsupportedModel
 from kvfold.hf.attaching.overrides import own_forward
 from kvfold.hf.hooks import only_watches
 from kvfold.hf.model import outer_model, text_config
-from kvfold.hf.weights.modules import QuantizedExperts
+from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts
 from kvfold.storage import migrations
 from kvfold.storage.cache_file import add_settings
 from kvfold.storage.container import Contents, bytes_of
@@ -61,7 +61,7 @@ def describe_model(model: nn.Module, with_idle_adapters: bool = False) -> dict[s
     arithmetic = [_described(x) for x in entries if not isinstance(x, Tensor)] + _arithmetic(outer, tensors)
     config = {k: v for k, v in text_config(outer).to_dict().items() if k not in _IGNORED and not k.startswith("_")}
     return {
-        "weights": digest_json(_with_unrounded_experts(outer, _entries(tensors))),
+        "weights": digest_json(_with_origins(outer, _entries(tensors))),
         "adapters": digest_json(adapters) if adapters else None,
         "config": json.loads(json.dumps(config, default=_plain)),
         "hooks": digest_json(hooks) if (hooks := _steering(outer)) else None,
@@ -133,8 +133,9 @@ def _steady_buffers(model: nn.Module) -> Iterator[Tensor]:
     experts = {part for x in model.modules() if isinstance(x, QuantizedExperts) for part in x.children()}
     for module in (x for x in model.modules() if x not in experts):  # those count among the weights alone
         moves = any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
+        has_origin = isinstance(module, QuantizedEmbedding) and module.origin
         for name, buffer in module._buffers.items():
-            if buffer is not None and not (moves and "original" not in name):
+            if buffer is not None and not (moves and "original" not in name) and not (has_origin and name == "packed"):
                 yield buffer
 
 
@@ -274,20 +275,22 @@ def digest_json(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=_plain).encode())
 
 
-def note_origin(experts: QuantizedExperts, floats: Iterable[Tensor], dtype: torch.dtype) -> None:
-    """Rounded experts go by the floats that they came from, because the first releases left them as those."""
+def note_origin(module: QuantizedExperts | QuantizedEmbedding, floats: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Experts and Gemma 4's second table go by the floats that they came from, as the first releases left them."""
     entries = []
     for stack in floats:
         digest = xxhash.xxh3_128()
-        for x in stack.detach():
+        for x in stack.detach().chunk(1024):
             digest.update(bytes_of(x.to(dtype)))
         entries.append([dtype.itemsize, *stack.shape, digest.hexdigest()])
-    experts.origin = _entries(experts.state_dict().values()), entries
+    module.origin = _entries(module.state_dict().values()), entries
 
 
-def _with_unrounded_experts(model: nn.Module, entries: list[Any]) -> list[Any]:
-    """Experts that have changed since they were rounded stand for themselves."""
-    for rounded, floats in (x.origin for x in model.modules() if isinstance(x, QuantizedExperts) and x.origin):
+def _with_origins(model: nn.Module, entries: list[Any]) -> list[Any]:
+    """Modules that have changed since they were rounded stand for themselves."""
+    for rounded, floats in (
+        x.origin for x in model.modules() if isinstance(x, QuantizedExperts | QuantizedEmbedding) and x.origin
+    ):
         if (at := next((i for i in range(len(entries)) if entries[i : i + len(rounded)] == rounded), None)) is not None:
             entries[at : at + len(rounded)] = floats
     return entries

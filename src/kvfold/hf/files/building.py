@@ -22,7 +22,6 @@ from kvfold.errors import InvalidInput
 from kvfold.formats.weights import WEIGHT_BITS
 from kvfold.hf.weights.quantize import (
     chosen_modules,
-    is_plain_embedding,
     matrix_names,
     quantized_module,
     rounded_matrices,
@@ -89,13 +88,13 @@ class Blueprint:
         replacements = {}
         for path, (_, bits) in plan.items():
             module = model.get_submodule(path)
-            replacements[module] = self._replacement(module, stand_ins, bits, made)
+            replacements[module] = self._replacement(module, path, stand_ins, bits, made)
         if replacements:
             swap_modules(model, replacements)
         return model
 
     def _replacement(
-        self, module: nn.Module, stand_ins: Mapping[int, Stored], bits: int, made: dict[int, list[Matrix]]
+        self, module: nn.Module, path: str, stand_ins: Mapping[int, Stored], bits: int, made: dict[int, list[Matrix]]
     ) -> nn.Module:
         weights, floats = [getattr(module, name) for name in matrix_names(module)], []
         if (first := id(weights[0])) not in made and bits:
@@ -103,16 +102,13 @@ class Blueprint:
             made[first] = rounded_matrices(module, floats, bits)
         elif first not in made:
             made[first] = [x for weight in weights for x in stand_ins[id(weight)].matrices()]  # type: ignore[misc]
-        return quantized_module(module, made[first], floats)
+        return quantized_module(module, path, made[first], floats)
 
     def _plan(self, found: Mapping[str, _Weight], format: str | None) -> dict[str, tuple[list[str], int]]:
         """For each module to replace: its weights' names, and the bits to round them to, or 0 to keep the file's."""
         plan = {}
         by_identity = {id(self._entries[key]): key for key in found}
         chosen = chosen_modules(self.empty, format or "int8")
-        for module, path in self._paths.items():  # Gemma 4 has a second, larger table
-            if is_plain_embedding(module) and (weight := found.get(f"{path}.weight")) and weight.stored.matrices:
-                chosen[module] = 8
         # The largest go first, while there is the most room for them to be read into.
         for module, bits in sorted(chosen.items(), key=lambda item: -sum(x.numel() for x in item[0].parameters())):
             path = self._paths[module]

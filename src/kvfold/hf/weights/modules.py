@@ -67,6 +67,8 @@ class QuantizedLinear(_Quantized):
 
 
 class QuantizedEmbedding(_Quantized):
+    origin: tuple[list[Any], list[Any]] | None = None  # as `hf.identity.note_origin` sets it
+
     def __init__(self, matrix: Matrix, dtype: torch.dtype, scale: Tensor | None = None) -> None:
         super().__init__(matrix, dtype)
         self.num_embeddings, self.embedding_dim = matrix.outputs, matrix.inputs

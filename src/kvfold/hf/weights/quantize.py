@@ -22,6 +22,7 @@ from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts, Quan
 Model = TypeVar("Model", bound=nn.Module)
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
+_SECOND_TABLE = "embed_tokens_per_layer"  # nearly half of a small Gemma 4
 
 
 @torch.no_grad()
@@ -42,7 +43,8 @@ def quantize_weights(model: Model, format: str = "int8") -> Model:
     for module, each in weights.items():
         if id(each[0]) not in made:
             made[id(each[0])] = rounded_matrices(module, each, chosen[module])
-    swap_modules(outer, {module: quantized_module(module, made[id(each[0])], each) for module, each in weights.items()})
+    paths = {module: path for path, module in outer.named_modules()}
+    swap_modules(outer, {x: quantized_module(x, paths[x], made[id(each[0])], each) for x, each in weights.items()})
     floats = sum(x.nbytes for name, x in outer.get_decoder().named_parameters() if x.ndim > 1 and "bias" not in name)
     if floats > sum(x.nbytes for x in outer.buffers()) / 4:
         warnings.warn(f"{floats:,} bytes of weights are in no linear layer and stay as they were.", stacklevel=3)
@@ -61,12 +63,11 @@ def chosen_modules(model: PreTrainedModel, format: str) -> dict[nn.Module, int]:
     chosen = dict.fromkeys([*_decoder_layers(model), *experts], check_weights(format))
     if type(head := model.get_output_embeddings()) is nn.Linear:
         chosen[head] = 8
-    if is_plain_embedding(embedding := model.get_input_embeddings()):
-        chosen[embedding] = 8
-    return chosen
+    tables = model.get_input_embeddings(), getattr(model.get_decoder(), _SECOND_TABLE, None)
+    return chosen | dict.fromkeys(filter(_is_plain_embedding, tables), 8)
 
 
-def is_plain_embedding(module: Any) -> bool:
+def _is_plain_embedding(module: Any) -> bool:
     is_scaled = type(module).__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
     return (type(module) is nn.Embedding or is_scaled) and module.max_norm is None
 
@@ -84,13 +85,15 @@ def rounded_matrices(module: Any, weights: Sequence[Tensor], bits: int) -> list[
     return [from_floats(x, bits, dtype) for x in (*_halves(module, inward), down)]
 
 
-def quantized_module(module: Any, matrices: Sequence[Matrix], floats: Sequence[Tensor] = ()) -> nn.Module:
+def quantized_module(module: Any, path: str, matrices: Sequence[Matrix], floats: Sequence[Tensor]) -> nn.Module:
     """What takes the place of `module`. It has that one's biases and dtype. `floats` are what was rounded, if any."""
     new: nn.Module
     dtype = getattr(module, matrix_names(module)[0]).dtype
     if isinstance(module, nn.Embedding):
         scale = getattr(module, "embed_scale", None)
         new = QuantizedEmbedding(matrices[0], dtype, None if scale is None else torch.as_tensor(scale))
+        if floats and path.endswith(_SECOND_TABLE):
+            note_origin(new, floats, dtype)
     elif len(matrices) == 1:
         new = QuantizedLinear(matrices[0]._replace(bias=module.bias), dtype)
     else:
