@@ -63,7 +63,7 @@ def chosen_modules(model: PreTrainedModel, format: str) -> dict[nn.Module, int]:
     chosen = dict.fromkeys([*_decoder_layers(model), *experts], check_weights(format))
     if type(head := model.get_output_embeddings()) is nn.Linear:
         chosen[head] = 8
-    tables = model.get_input_embeddings(), getattr(model.get_decoder(), _SECOND_TABLE, None)
+    tables: tuple[Any, ...] = model.get_input_embeddings(), getattr(model.get_decoder(), _SECOND_TABLE, None)
     return chosen | dict.fromkeys(filter(_is_plain_embedding, tables), 8)
 
 
