@@ -376,6 +376,14 @@ def test_a_change_around_the_layers_is_seen(change):
     assert_close(runnable(model).run([feed(model, prompt(21))])[0], expected[0, -1:])
 
 
+def test_an_embeddings_scale_that_changes_in_place_is_seen():
+    stock, model = twins("gemma3_text")
+    run(model)
+    for each in (stock, model):
+        each.model.embed_tokens.embed_scale.mul_(3)
+    assert_close(run(model)[0], logits(stock, prompt(21)))
+
+
 @torch.no_grad()
 def test_embeddings_labels_and_a_bare_decoder():
     (stock, model), ids = twins("granite"), prompt(9, 2)

@@ -41,6 +41,8 @@ class Guard:
         self._owners, self._names = [owner for owner, _ in places], [name for _, name in places]
         self._values: list[Any] = list(map(dict.get, self._owners, self._names))
         self._tensors = [x for x in self._values if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+        # A program copies such a number, as it does an embedding's scale. A GPU would have to be waited for.
+        self._numbers = [x for x in self._tensors if read is not None and not x.ndim and x.is_cpu]
         self._facts = self._read()
         dictionaries = {id(x): x for x in (*self._owners, *self._counted)}
         self._stamp, self._watched = stamp, [*modules, *dictionaries.values(), *self._tensors]
@@ -57,7 +59,7 @@ class Guard:
         return True
 
     def _stamps(self) -> list[Any]:
-        return [self._stamp(self._watched), *map(getattr, *self._code)]
+        return [self._stamp(self._watched), *map(getattr, *self._code), *map(Tensor.item, self._numbers)]
 
     def _read(self) -> list[Any]:
         # Loops that run no Python code: a model has thousands of these.
@@ -66,6 +68,7 @@ class Guard:
             *map(type, self._modules),
             *map(len, self._counted),
             *map(getattr, *self._code),
+            *map(Tensor.item, self._numbers),
             *map(Tensor.data_ptr, tensors),
             *map(Tensor.stride, tensors),
             *map(attrgetter("shape", "dtype"), tensors),
