@@ -93,13 +93,19 @@ def slide_run(words, attributes=""):
     return f"<a:r><a:rPr {attributes}/><a:t>{words}</a:t></a:r>"
 
 
-def pptx(*slides):
+def pptx(*slides, layout="", master="", layout_keys=""):
     """The slides are stored in the reverse of their order."""
+
+    def part(kind, shapes, keys=""):
+        return f"<p:{kind} {keys}><p:cSld><p:spTree>{shapes}</p:spTree></p:cSld></p:{kind}>"
+
     links = {f"slide{n}": f"slides/slide{len(slides) + 1 - n}.xml" for n in range(1, len(slides) + 1)}
     listed = "".join(f'<p:sldId id="{256 + n}" r:id="{link}"/>' for n, link in enumerate(links))
     parts = {"ppt/presentation.xml": (f"<p:presentation><p:sldIdLst>{listed}</p:sldIdLst></p:presentation>", links)}
     for path, shapes in zip(links.values(), slides, strict=True):
-        parts[f"ppt/{path}"] = f"<p:sld><p:cSld><p:spTree>{shapes}</p:spTree></p:cSld></p:sld>", {}
+        parts[f"ppt/{path}"] = part("sld", shapes), {"slideLayout": "../layout.xml"}
+    parts["ppt/layout.xml"] = part("sldLayout", layout, layout_keys), {"slideMaster": "master.xml"}
+    parts["ppt/master.xml"] = part("sldMaster", master), {}
     spaces = {"p": f"{OOXML}/presentationml/2006/main", "a": f"{OOXML}/drawingml/2006/main"}
     return office("ppt/presentation.xml", parts, **spaces)
 

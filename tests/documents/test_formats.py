@@ -207,10 +207,49 @@ def test_careless_html():
     assert text_of("html", "<table><form><tr><td>a<td>b</tr></form>Stray</table>") == "Stray\n\n| a | b |"
 
 
-def test_slides_and_chapters_come_in_their_order():
-    def box(words, *more):
-        return shape(f"<a:p>{slide_run(words)}</a:p>", *more)
+def box(words, *more):
+    return shape(f"<a:p>{slide_run(words)}</a:p>", *more)
 
+
+@pytest.mark.parametrize(("keys", "last"), [("", ["Confidential"]), ('showMasterSp="0"', [])])
+def test_a_slide_shows_the_text_of_its_layout_and_master(keys, last):
+    prompt = box("Click to edit", '<p:ph type="title"/>')
+    page = shape('<a:p><a:fld type="slidenum"><a:t>#</a:t></a:fld></a:p>', "", 700)
+    patterns = {"layout": prompt + box("Risks") + page, "master": prompt + box("Confidential", "", 900)}
+    text = text_of("pptx", pptx(box("Fog", "", 200), box("Ice", "", 200), layout_keys=keys, **patterns))
+    assert text.split("\n\n") == ["# Slide 1", "Risks", "Fog", "1", *last, "# Slide 2", "Risks", "Ice", "2", *last]
+
+
+def test_a_list_on_a_slide_starts_again_after_anything_else():
+    def item(scheme="arabicPeriod", start=1, level=0, words="x"):
+        bullet = f'<a:buAutoNum type="{scheme}" startAt="{start}"/>' if scheme else "<a:buNone/>"
+        return f'<a:p><a:pPr lvl="{level}">{bullet}</a:pPr>{slide_run(words)}</a:p>'
+
+    deeper = item("romanLcParenR", level=1)
+    items = [item(), deeper * 2, item(words=""), item(), deeper, item(None), item(), item(start=7) * 2]
+    text = text_of("pptx", pptx(shape("".join(items) + item("alphaUcParenBoth"))))
+    labels = [line.removesuffix("x").rstrip() for line in text.splitlines()[1:] if line]
+    assert labels == ["1.", "  i)", "  ii)", "2.", "  i)", "", "1.", "7.", "8.", "(A)"]
+
+
+def test_text_in_the_symbol_font_reads_as_it_is_drawn():
+    def in_font(kind, words):
+        return f'<a:r><a:rPr><a:{kind} typeface="Symbol"/></a:rPr><a:t>{words}</a:t></a:r>'
+
+    assert text_of("pptx", slide(in_font("latin", "m"), in_font("sym", "m \uf06dg"))).endswith("\nμm μg")
+    cell = 't="inlineStr"><is><r><rPr><rFont val="Symbol"/></rPr><t>m</t></r><r><t>m</t></r></is>'
+    assert text_of("xlsx", xlsx([[cell]])).endswith("\nμm")
+
+
+def test_text_may_be_hidden_by_its_group_or_by_its_paragraph_style():
+    group = f'<p:grpSp><p:nvGrpSpPr><p:cNvPr id="3" name="a" hidden="1"/></p:nvGrpSpPr>{box("Draft")}</p:grpSp>'
+    assert text_of("pptx", pptx(group + box("Final"))) == "# Slide 1\n\nFinal"
+    styles = '<w:styles><w:style w:styleId="a"><w:rPr><w:vanish/></w:rPr></w:style></w:styles>'
+    body = paragraph(run("Draft") + run("Final", '<w:vanish w:val="0"/>'), '<w:pStyle w:val="a"/>')
+    assert text_of("docx", word(body, styles=styles)) == "Final"
+
+
+def test_slides_and_chapters_come_in_their_order():
     first = box("Foot", '<p:ph type="ftr"/>', 900) + box("Low", "", 500) + box("High", "", 200)
     text = text_of("pptx", pptx(first + box("Title", '<p:ph type="title"/>', 700), box("Next")))
     assert text.split("\n\n") == ["# Slide 1", "## Title", "High", "Low", "Foot", "# Slide 2", "Next"]

@@ -22,7 +22,7 @@ MAX_SECONDS = 180
 MAX_MEMORY = 2 << 30
 
 # Part of the key of a converted text in a store. Raise it whenever a converter gives other text than it did.
-_VERSION = "2"
+_VERSION = "3"
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # what Office wraps an encrypted file in, and its old formats
 _INSTALL = 'the documents extra: pip install ".[documents]" in a clone'
 

@@ -9,7 +9,6 @@ from kvfold.documents.converters import notation
 from kvfold.documents.converters.packages import Package
 
 _LONGEST_REPEATED_CELL = 200
-_ROMAN = dict(m=1000, cm=900, d=500, cd=400, c=100, xc=90, l=50, xl=40, x=10, ix=9, v=5, iv=4, i=1)  # noqa: C408
 
 
 def markdown(package: Package, kind: anydoc.Format) -> str:
@@ -97,12 +96,4 @@ class _Writer:
 
 
 def _label(marker: str, number: int) -> str:
-    label = ""
-    if marker.endswith("roman") and number < 4000:
-        for letters, value in _ROMAN.items():
-            label, number = label + letters * (number // value), number % value
-    elif marker.endswith("alpha"):
-        while number:
-            number, letter = divmod(number - 1, 26)
-            label = chr(ord("a") + letter) + label
-    return "-" if marker == "bullet" else f"{(label.upper() if marker.startswith('upper') else label) or number}."
+    return "-" if marker == "bullet" else f"{notation.numeral(number, marker, marker.startswith('upper'))}."

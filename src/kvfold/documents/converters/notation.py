@@ -8,6 +8,16 @@ RAISED, LOWERED = "\ufdd0\ufdd1", "\ufdd2\ufdd3"
 
 _SHIFTED = re.compile("([\ufdd0\ufdd2])([^\ufdd0-\ufdd3]*)[\ufdd1\ufdd3](?=(\\w?))")
 _PLAIN_WHEN_RAISED = {"", "st", "nd", "rd", "th", "®", "™", "©", "°", "*", "†", "‡"}
+_ROMAN = dict(m=1000, cm=900, d=500, cd=400, c=100, xc=90, l=50, xl=40, x=10, ix=9, v=5, iv=4, i=1)  # noqa: C408
+
+_GREEK = "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ"
+# These fonts draw other characters than their codes say.
+SYMBOL_FONTS = {
+    "Symbol": dict(zip(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ", _GREEK, strict=True))
+    | dict(zip(b"-\xa3\xa5\xac\xae\xb0\xb1\xb3\xb4\xb7\xb8\xb9\xbb\xd6\xe5", "-≤∞←→°±≥×•÷≠≈√∑", strict=True))  # noqa: RUF001
+    | {code: chr(code) for code in b" !#%&()+,./0123456789:;<=>?[]_{|}"},
+    "Wingdings": dict(zip(b"o\xa8\xa7\xdf\xe0\xfb\xfc\xfd\xfe", "☐☐▪←→✗✓☒☑", strict=True)),
+}
 
 
 def shifted(text: str, marks: str | None) -> str:
@@ -26,6 +36,27 @@ def spell_shifts(text: str) -> str:
 
     joined = text.replace(RAISED[::-1], "").replace(LOWERED[::-1], "")
     return re.sub("[\ufdd0-\ufdd3]", "", _SHIFTED.sub(spell, _SHIFTED.sub(spell, joined)))  # twice, for x^{y^2}
+
+
+def in_font(text: str, font: str, only_private: bool = False) -> str:
+    """Office also stores a symbol as a private character, 0xF000 above its code."""
+    if not (symbols := SYMBOL_FONTS.get(font)):
+        return text
+    private = {0xF000 + code: symbol for code, symbol in symbols.items()}
+    return text.translate(private if only_private else private | symbols)
+
+
+def numeral(number: int, scheme: str, is_upper: bool) -> str:
+    """In digits, unless the scheme's name has "roman" or "alpha" in it."""
+    label = ""
+    if "roman" in scheme and number < 4000:
+        for letters, value in _ROMAN.items():
+            label, number = label + letters * (number // value), number % value
+    elif "alpha" in scheme:
+        while number > 0:
+            number, letter = divmod(number - 1, 26)
+            label = chr(ord("a") + letter) + label
+    return (label.upper() if is_upper else label) or str(number)
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:

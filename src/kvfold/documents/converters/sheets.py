@@ -21,7 +21,7 @@ def convert(data: bytes, unread: list[str]) -> str:
     parts, formats = package.related(main, "worksheet"), _date_formats(package, main)
     is_1904 = attribute(book.find("{*}workbookPr"), "date1904") in _TRUE
     for strings in package.roots(main, "sharedStrings"):
-        _mark_shifts(strings)
+        _apply_looks(strings)
     names, remarks, hidden, uncomputed = [], [], [], 0
     for entry in book.iterfind("{*}sheets/{*}sheet"):
         if entry.get("state", "visible") != "visible":
@@ -29,7 +29,7 @@ def convert(data: bytes, unread: list[str]) -> str:
             continue
         names.append(entry.get("name"))
         if part := parts.get(link_id(entry)):
-            _mark_shifts(sheet := package[part])
+            _apply_looks(sheet := package[part])
             uncomputed += _show_cells(sheet, formats, is_1904)
             if any(x.get("hidden") in _TRUE for x in sheet.iter("{*}row", "{*}col")):
                 hidden.append(f"part of {entry.get('name')}")
@@ -81,7 +81,10 @@ def _show_cells(sheet: Element, formats: dict[str, str], is_1904: bool) -> int:
     return uncomputed
 
 
-def _mark_shifts(part: Element) -> None:
+def _apply_looks(part: Element) -> None:
+    for font in part.iter("{*}rFont"):
+        for text in font.getparent().getparent().findall("{*}t"):
+            text.text = notation.in_font(text.text or "", font.get("val"))
     for height in part.iter("{*}vertAlign"):
         marks = {"superscript": notation.RAISED, "subscript": notation.LOWERED}.get(height.get("val"))
         for text in height.getparent().getparent().findall("{*}t"):

@@ -1,4 +1,7 @@
-"""PowerPoint files: the slides' numbers, the order of their shapes, raised text, footers and comments."""
+"""PowerPoint files: the slides' numbers and masters, the order of shapes, list numbers, raised text and comments."""
+
+from collections.abc import Iterator
+from copy import deepcopy
 
 from lxml import etree
 
@@ -16,6 +19,9 @@ from kvfold.documents.converters.packages import (
 
 _DRAWING = etree.Element("{http://schemas.openxmlformats.org/drawingml/2006/main}p")
 _SHAPES = "{*}sp", "{*}cxnSp", "{*}grpSp", "{*}graphicFrame", "{*}pic", "{*}AlternateContent"
+_OFF = "0", "false"
+_BRACKETS = {"ParenBoth": "({})", "ParenR": "{})", "Plain": "{}"}
+_NUMBERED = "\ufdd4"  # a noncharacter, before a list item that has its number and needs no bullet
 
 _Box = tuple[tuple[int, int], tuple[int, int]]  # from top to bottom, and from left to right
 
@@ -28,7 +34,8 @@ def convert(data: bytes, unread: list[str]) -> str:
         layouts = list(package.related(name, "slideLayout").values())
         patterns = [root for layout in layouts for root in (package[layout], *package.roots(layout, "slideMaster"))]
         tree = slide.find("{*}cSld/{*}spTree")
-        for shape in list(tree.iter("{*}sp")):
+        tree.extend(_inherited_shapes(slide, patterns, number))
+        for shape in list(tree.iter(*_SHAPES)):
             if _is_hidden(shape) or _role(shape) == "sldNum":
                 shape.getparent().remove(shape)
         for group in (tree, *tree.iter("{*}grpSp")):
@@ -37,20 +44,54 @@ def convert(data: bytes, unread: list[str]) -> str:
             if placeholder.get("type") in ("ftr", "dt"):
                 placeholder.getparent().remove(placeholder)
         for part in (slide, *package.roots(name, "notesSlide")):
-            _mark_shifts(part)
-        tree.insert(0, _text_box(slide, f"# Slide {number}" + " (hidden)" * (slide.get("show") in ("0", "false"))))
+            _apply_looks(part)
+            for body in part.iter("{*}txBody"):
+                _number_items(body)
+        tree.insert(0, _text_box(slide, f"# Slide {number}" + " (hidden)" * (slide.get("show") in _OFF)))
         for part in package.roots(name, "comments"):
             for note in part.iter("{*}cm"):
                 tree.append(_text_box(slide, notation.comment(note.findtext("{*}text") or paragraphs_text(note))))
     unread += package.unread()
-    return markdown(package, "pptx") if slides else ""
+    return markdown(package, "pptx").replace(f"- {_NUMBERED}", "").replace(_NUMBERED, "") if slides else ""
 
 
-def _mark_shifts(part: Element) -> None:
-    for look in part.iterfind(".//{*}r/{*}rPr[@baseline]"):
-        height, text = float(look.get("baseline").rstrip("%")), look.getparent().find("{*}t")
-        if height and text is not None:
-            text.text = notation.shifted(text.text or "", notation.RAISED if height > 0 else notation.LOWERED)
+def _inherited_shapes(slide: Element, patterns: list[Element], number: int) -> Iterator[Element]:
+    """Copies of the text that the layout and the master draw on the slide. Their placeholders are not drawn."""
+    for heir, pattern in zip([slide, *patterns], patterns, strict=False):
+        if heir.get("showMasterSp") in _OFF:
+            return
+        for shape in pattern.iterfind("{*}cSld/{*}spTree/*"):
+            if shape.find(".//{*}ph") is None and paragraphs_text(shape):
+                copy = deepcopy(shape)
+                etree.strip_elements(copy, "{*}hlinkClick", "{*}pic")  # their links' ids mean other things in the slide
+                for text in copy.iterfind(".//{*}fld[@type='slidenum']/{*}t"):
+                    text.text = str(number)
+                yield copy
+
+
+def _apply_looks(part: Element) -> None:
+    for text in part.iterfind(".//{*}r/{*}t"):
+        if (look := text.getparent().find("{*}rPr")) is not None:
+            words = notation.in_font(text.text or "", attribute(look.find("{*}sym"), "typeface"), only_private=True)
+            words = notation.in_font(words, attribute(look.find("{*}latin"), "typeface"))
+            height = float(look.get("baseline", "0").rstrip("%"))
+            text.text = notation.shifted(words, notation.RAISED if height > 0 else notation.LOWERED if height else None)
+
+
+def _number_items(body: Element) -> None:
+    """A list starts again after anything else at its level or above. anydoc would count on through the whole box."""
+    lists: dict[int, tuple[tuple[str, int], int]] = {}  # by level: the scheme and first number, and the last number
+    for paragraph in filter(paragraphs_text, body.findall("{*}p")):
+        level, bullet = int(attribute(paragraph.find("{*}pPr"), "lvl", "0")), paragraph.find("{*}pPr/{*}buAutoNum")
+        earlier, lists = lists.get(level), {above: x for above, x in lists.items() if above < level}
+        if bullet is None:
+            continue
+        scheme, first = kind = bullet.get("type", ""), int(bullet.get("startAt", "1"))
+        lists[level] = kind, earlier[1] + 1 if earlier and earlier[0] == kind else first
+        form = next((form for ending, form in _BRACKETS.items() if scheme.endswith(ending)), "{}.")
+        label = form.format(notation.numeral(lists[level][1], scheme, "Uc" in scheme))
+        bullet.getparent().addnext(build(paragraph, "r/t", f"{_NUMBERED}{label} "))
+        bullet.getparent().replace(bullet, bullet.makeelement(bullet.tag.replace("buAutoNum", "buChar"), char="-"))
 
 
 def _put_in_reading_order(group: Element, patterns: list[Element]) -> None:
@@ -85,7 +126,7 @@ def _cut(boxes: dict[Element, _Box]) -> list[Element]:
 def _box(shape: Element, patterns: list[Element]) -> _Box | None:
     """A placeholder has the place of its like in the layout, or else in the master."""
     likes = [shape]
-    if (own := shape.find("*/{*}nvPr/{*}ph")) is not None:
+    if (own := _placeholder(shape)) is not None:
         for pattern in patterns:
             key = "idx" if local_name(pattern) == "sldLayout" else "type"
             wanted = own.get(key, "body")
@@ -98,8 +139,13 @@ def _box(shape: Element, patterns: list[Element]) -> _Box | None:
     return None
 
 
+def _placeholder(shape: Element) -> Element:
+    """A shape that has an equation comes wrapped, with another for older programs."""
+    return shape.find(".//{*}ph" if local_name(shape) == "AlternateContent" else "*/{*}nvPr/{*}ph")
+
+
 def _role(shape: Element) -> str:
-    return attribute(shape.find("*/{*}nvPr/{*}ph"), "type")
+    return attribute(_placeholder(shape), "type")
 
 
 def _is_hidden(shape: Element) -> bool:

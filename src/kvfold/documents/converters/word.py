@@ -16,15 +16,6 @@ from kvfold.documents.converters.packages import (
     paragraphs_text,
 )
 
-_GREEK = "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ"
-# These fonts draw other characters than their codes say.
-_SYMBOL_FONTS = {
-    "Symbol": dict(zip(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ", _GREEK, strict=True))
-    | dict(zip(b"-\xa3\xa5\xac\xae\xb0\xb1\xb3\xb4\xb7\xb8\xb9\xbb\xd6\xe5", "-≤∞←→°±≥×•÷≠≈√∑", strict=True))  # noqa: RUF001
-    | {code: chr(code) for code in b" !#%&()+,./0123456789:;<=>?[]_{|}"},
-    "Wingdings": dict(zip(b"o\xa8\xa7\xdf\xe0\xfb\xfc\xfd\xfe", "☐☐▪←→✗✓☒☑", strict=True)),
-}
-
 
 def convert(data: bytes, unread: list[str]) -> str:
     package = Package(data)
@@ -88,7 +79,7 @@ def _spell_out(run: Element, comments: dict[str, Element]) -> int:
                 text = "-"
             case "sym":
                 code = int(attribute(child, "char", "0"), 16)
-                font = _SYMBOL_FONTS.get(attribute(child, "font"), {})
+                font = notation.SYMBOL_FONTS.get(attribute(child, "font"), {})
                 text = font.get(code & 0xFF, chr(code) if 0xFF < code < 0xD800 else "\ufffd")
                 unknown += text == "\ufffd"
             case "ruby":
@@ -111,9 +102,7 @@ def _apply_look(run: Element, styles: dict[str, Element]) -> None:
     looks = list(_looks(run, styles))
     if not looks:
         return
-
-    def setting(name: str) -> Element:
-        return next((found for look in looks if (found := look.find(f"{{*}}{name}")) is not None), None)
+    setting = {local_name(each): each for look in reversed(looks) for each in look}.get
 
     if _is_on(setting("vanish")):
         etree.strip_elements(run, "{*}t")
@@ -121,24 +110,21 @@ def _apply_look(run: Element, styles: dict[str, Element]) -> None:
     steps = int(height) if height.removeprefix("-").isdecimal() else 0
     by_height = notation.RAISED if steps >= 6 else notation.LOWERED if steps <= -4 else None
     marks = {"superscript": notation.RAISED, "subscript": notation.LOWERED}.get(attribute(setting("vertAlign"), "val"))
-    font = _SYMBOL_FONTS.get(attribute(setting("rFonts"), "ascii"), {})
     for text in run.findall("{*}t"):
-        words = text.text or ""
-        if font:
-            words = words.translate(font | {0xF000 + code: symbol for code, symbol in font.items()})
+        words = notation.in_font(text.text or "", attribute(setting("rFonts"), "ascii"))
         text.text = notation.shifted(words, marks or (by_height if len(words) < 10 else None))
 
 
 def _looks(run: Element, styles: dict[str, Element]) -> Iterator[Element]:
-    """The run's own properties, and then those of its style and of the styles that it is based on."""
-    if (own := run.find("{*}rPr")) is None:
-        return
-    yield own
-    name, seen = attribute(own.find("{*}rStyle"), "val"), set()
-    while name in styles and name not in seen:
-        seen.add(name)
-        yield from styles[name].findall("{*}rPr")
-        name = attribute(styles[name].find("{*}basedOn"), "val")
+    """The run's own properties, then its style's, then its paragraph's style's. A style may be based on others."""
+    yield from run.findall("{*}rPr")
+    paragraph = next(run.iterancestors("{*}p"), run)
+    for link in (run.find("{*}rPr/{*}rStyle"), paragraph.find("{*}pPr/{*}pStyle")):
+        name, seen = attribute(link, "val"), set()
+        while name in styles and name not in seen:
+            seen.add(name)
+            yield from styles[name].findall("{*}rPr")
+            name = attribute(styles[name].find("{*}basedOn"), "val")
 
 
 def _is_on(switch: Element) -> bool:
