@@ -38,7 +38,6 @@ def write(folder, name, content):
         ("a.csv", "Export, March\n\n" + TABLE.replace("id,text", "ID, Text ,,") + "\n,\n4,\n"),
         ("a.csv", 'text\nCafé, twice; please\n"She said ""no""\nand left"\nPlain\n'),
         ("a.csv", TABLE.replace("3,", "id,text\n3,")),
-        ("a.csv", TABLE.replace('please"', 'please" ')),
         ("a.csv", 'text;Preis, EUR\n"Café, twice; please";1,5\n"She said ""no""\nand left";2\nPlain;3\n'),
         ("a.jsonl", "\n".join(json.dumps({"text": text, "tags": [{"a": 1}]}, indent=2) for text in TEXTS)),
         ("a.jsonl", "".join(json.dumps({"text": text}) for text in TEXTS)),
@@ -66,6 +65,8 @@ def test_a_named_field_is_read_under_any_suffix(content, tmp_path):
         ("a.csv", "id,text\n1,\n", "empty in every row"),
         ("a.csv", "text,text\na,b\n", "twice"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "Line 3 .* 3 cells"),
+        ("a.csv", TABLE.replace('please"', 'please" '), "Line 2 .* a space after the closing quote"),
+        ("a.csv", 'id,"text" \n1,a\n', "Line 1 .* a space after the closing quote"),
         ("a.jsonl", LINES + '{"text": "cut', "Line 4 .* not valid JSON"),
         ("a.json", '[{"text": "a"},', "not closed"),
         ("a.jsonl", LINES + '{"id": 2}', "Line 4 .* no field 'text'"),
@@ -83,6 +84,7 @@ def test_the_cause_is_named(name, content, message, tmp_path):
     ("name", "content"),
     [
         ("a.csv", 'id,text\n1,a\n\n2,"open\n3,b\n'),
+        ("a.csv", 'id,text\n1,a\n\n2,"The "Ada" , or so"\n3,"b"\n'),
         ("a.jsonl", '\n{"text": "a"}\n\n{"text": \n{"text": "b"}\n'),
         ("a.jsonl", '\n {"text": "a"}\n\n {"text": \n {"text": "b"}\n'),
         ("a.jsonl", '\n{"text": "a"}\n\n["text"]\n{"text": "b"}\n'),
@@ -94,9 +96,9 @@ def test_a_bad_row_spoils_no_other(name, content, tmp_path):
     assert [bool(row.problem) for row in rows] == [False, True, False]
 
 
-def test_quotes_that_no_csv_writer_made_are_text(tmp_path):
-    path = write(tmp_path, "a.tsv", 'text\tid\n"Go," she said.\t1\nA 5" disk\t2\n')
-    assert read_corpus([path]).documents == ['"Go," she said.', 'A 5" disk']
+def test_a_quote_within_a_cell_is_text(tmp_path):
+    path = write(tmp_path, "a.tsv", 'text\tid\nShe said "go".\t1\nA 5" disk\t2\n')
+    assert read_corpus([path]).documents == ['She said "go".', 'A 5" disk']
 
 
 @pytest.mark.parametrize(

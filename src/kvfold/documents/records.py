@@ -22,6 +22,10 @@ MAX_BROKEN_ROWS = 100_000
 _SEPARATORS = "\t;|,"
 _ONE_COLUMN = "\0"  # read_text lets none through
 _LINES_TO_FIND_A_HEADER = 100
+_WRONG_QUOTES = (
+    "opens a quote that is not closed, or has text or a space after the closing quote. "
+    "Put quotes around the whole cell, and double those inside it."
+)
 
 _DECODER = json.JSONDecoder()
 _VALUE = re.compile(r"[^\s,\ufeff]")
@@ -108,13 +112,15 @@ def _table_rows(text: str, name: str, expected: Collection[str]) -> Iterator[Rec
     lines = text.split("\n")
     start, separator = _find_header(lines, expected)
     rows = _split(lines, separator, start)
-    header_line, header = next(rows, (0, None))
-    columns = [cell.strip() for cell in header or []]
+    header_line, header = next(rows, (0, list[str]()))
+    if header is None:
+        raise InvalidInput(f"Line {header_line} of {name} {_WRONG_QUOTES}")
+    columns = [cell.strip() for cell in header]
     if repeated := [column for column, count in Counter(columns).items() if column and count > 1]:
         raise InvalidInput(f"Line {header_line} of {name} names the column {repeated[0]!r} twice. Rename one.")
     for line, cells in rows:
         if cells is None:
-            yield Record(line, problem=f"Line {line} of {name} opens a quote that is not closed.")
+            yield Record(line, problem=f"Line {line} of {name} {_WRONG_QUOTES}")
         elif any(cell.strip() for cell in cells[len(columns) :]):
             problem = f"Line {line} of {name} has {len(cells)} cells, and the header has {len(columns)}."
             yield Record(line, problem=f"{problem} Put quotes around text that contains {separator!r}.")
@@ -143,19 +149,18 @@ def _separator(header: str) -> str:
 
 
 def _split(lines: list[str], separator: str, start: int) -> Iterator[tuple[int, list[str] | None]]:
-    """The line and cells of each row that is not blank. The cells are None if it leaves a quote open."""
-    options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+    """The line and cells of each row that is not blank. The cells are None if its quotes are wrong.
+
+    A quote that is left open takes in the rows below it, so a new reader starts at the next line.
+    """
     searched = 0  # a row before this line gets one line only, or each would search to the same place again
     while start < len(lines):
         rest = (lines[index] + "\n" for index in range(start, start + 1 if start < searched else len(lines)))
-        reader, line = csv.reader(rest, strict=True, **options), lines[start]
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             cells, length = next(reader), reader.line_num
         except csv.Error:
             searched, length, cells = max(searched, start + reader.line_num - 1), 1, None
-            if line.count('"') % 2 == 0:  # typed by hand: spaces follow its quotes, or they are part of the text
-                is_padded = re.search(f'" +({re.escape(separator)}|$)', line)
-                cells = next(csv.reader([line], quoting=csv.QUOTE_MINIMAL if is_padded else csv.QUOTE_NONE, **options))
         if cells is None or any(cell.strip() for cell in cells):
             yield start + 1, cells
         start += length
