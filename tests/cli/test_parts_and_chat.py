@@ -78,7 +78,8 @@ def test_answers_are_joined_and_name_their_files():
         "No part of the text answers that.",
         [],
     )
-    for answer in ("It is 404 NOT FOUND.", "Not found errors are logged.", "It opens at six. The fee is NOT FOUND."):
+    halves = "It opens at six. The fee is NOT FOUND.", "NOT FOUND\nSix", "It names no fee. It opens at six. NOT FOUND"
+    for answer in ("It is 404 NOT FOUND.", "Not found errors are logged.", "It does not open.", *halves):
         assert joined(["NOT FOUND", answer], joiner) == (answer, ["1.txt"])
 
 
@@ -92,7 +93,7 @@ def test_more_answers_than_fit_are_joined_in_rounds():
 def test_clear_and_add(cli, chat_model, folder):
     (folder / "b.txt").rename(added := folder / "b c.txt")
     options = "--model", chat_model, "-s", "exact", "--max-new-tokens", 3, "--json"
-    typed = f"When?\nWhy?\n/clear\nWhen?\n/add {added}\nWho?\n/clear\nWhen?\n"
+    typed = f"When?\nWhy?\n/clear\nWhen?\n/add {added}\n/add {added}\nWho?\n/clear\nWhen?\n"
     code, out, err = cli("ask", folder / "a.txt", *options, stdin=typed)
     first, second, cleared, longer, both = (
         (x["answer"], x["cache"]["tokens_seen"]) for x in map(json.loads, out.splitlines())

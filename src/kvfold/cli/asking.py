@@ -13,8 +13,15 @@ class Documents(NamedTuple):
     images: list[Image]
     paths: list[str]  # by which a store lists them
 
+    @property
+    def file_count(self) -> int:
+        return len(self.sources) + len(self.images)
+
     def followed_by(self, more: "Documents") -> "Documents":
-        return Documents(self.sources + more.sources, self.images + more.images, self.paths + more.paths)
+        """Without those that it has already."""
+        known = {*self.sources, *self.images}
+        sources, images = [x for x in more.sources if x not in known], [x for x in more.images if x not in known]
+        return Documents(self.sources + sources, self.images + images, self.paths + more.paths)
 
 
 class Manner(NamedTuple):

@@ -64,9 +64,10 @@ class Chat:
             self._ask(line)
 
     def _add(self, paths: list[str]) -> None:
-        documents = self._documents.followed_by(more := self._gather(paths))
+        documents = self._documents.followed_by(self._gather(paths))
         self._model.read(documents)
-        self._documents, count = documents, len(more.sources) + len(more.images)
+        count = documents.file_count - self._documents.file_count
+        self._documents = documents
         note(f"Added {count:,} file{'s' * (count != 1)}.")
 
     def _ask(self, question: str) -> None:

@@ -14,10 +14,10 @@ from kvfold.text.tokens import TooLong
 
 # Longer parts are slower to read, and a model misses more in them.
 _MOST_PART_TOKENS = 16_384
-# The words alone, or after a denial. An answer that only contains them, such as "404 NOT FOUND", is an answer.
-_NOTHING = re.compile(
-    r"\W*(answer\W*)?not found(?! *\w)|(?!.*\b(but|however)\b)[^.]*(\bnot? |n't ).*(?-i:NOT FOUND)",
-    re.IGNORECASE | re.DOTALL,
+# The words alone, an apology or a denial. One that only contains the words, such as "404 NOT FOUND", is an answer.
+_EMPTY_SENTENCE = re.compile(
+    r"\W*((therefore|so|the|answer|is|sorry|not found)\b\W*)*|(?!.*\b(but|however|only)\b).*(\bnot? |n't )(?!found).*",
+    re.IGNORECASE,
 )
 
 
@@ -59,7 +59,7 @@ def answer_in_parts(
             return [each.wait(*shows) for each in pending]
 
     answers = ask_all((answerer, question_for_a_part(question, part)) for part, answerer in parts)
-    found = [(x, part) for x, (part, _) in zip(answers, parts, strict=True) if x.text and not _NOTHING.match(x.text)]
+    found = [(x, part) for x, (part, _) in zip(answers, parts, strict=True) if not _is_nothing(x.text)]
     findings = [_Finding(answer.text, _named(answer.text, (x.name for x in part))) for answer, part in found]
     if len(findings) > 1:
         while len(groups := _groups(findings, joiner, turns, max_new_tokens)) > 1:
@@ -81,6 +81,12 @@ def answer_in_parts(
     cache = replace(final.cache, **totals)
     used = max(answer.tokens_used for answer in answers)
     return final._replace(first_token_seconds=seconds, cache=cache, tokens_used=used), files
+
+
+def _is_nothing(answer: str) -> bool:
+    """A part may answer one half of a question, and say NOT FOUND of the other."""
+    says_so = "NOT FOUND" in answer or re.match(r"\W*(answer\W*)?(not found|$)", answer, re.IGNORECASE)
+    return bool(says_so) and all(map(_EMPTY_SENTENCE.fullmatch, re.split(r"[.;]\s|\n", answer)))
 
 
 def _joining(findings: Sequence[_Finding], question: str) -> str:
