@@ -205,6 +205,19 @@ def test_damaged_files(ggufs, tmp_path):
     assert "has the type 99" in refusal(with_number(tensor + 16, 99, "<I"))
 
 
+@pytest.mark.parametrize(
+    ("name", "fill", "message"),
+    [("blk.1.attn_norm.weight", 0, "all zeros"), ("blk.1.ffn_up.weight", 255, "not finite")],
+)
+def test_damaged_weights_are_refused(ggufs, tmp_path, monkeypatch, name, fill, message):
+    monkeypatch.chdir(tmp_path)
+    reader = gguf.GGUFReader(shutil.copyfile(ggufs / "llama.gguf", "bad.gguf"), "r+")
+    next(x for x in reader.tensors if x.name == name).data[:] = fill
+    reader.data.flush()
+    with pytest.raises(kvfold.InvalidInput, match=f"bad.gguf.*{message}"):
+        kvfold.load("bad.gguf")
+
+
 @given(st.lists(st.tuples(st.integers(0, 1200) | st.integers(-1400, -1), st.integers(0, 255)), min_size=1, max_size=3))
 def test_any_damage_to_the_header_is_harmless_or_named(ggufs, tmp_path_factory, changes):
     content = bytearray((ggufs / "qwen3.gguf").read_bytes())

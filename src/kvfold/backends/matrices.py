@@ -58,7 +58,14 @@ def from_gguf(raw: Array, kind: str, order: Array | None = None) -> Matrix:
         raise InvalidInput(f"{raw.shape} bytes are not rows of {kind}.")
     span = source.blocks if order is None else widest_span(order := np.asarray(order), source.blocks)
     shape = (*raw.shape[:-1], groups * source.blocks * BLOCK)
-    return _repacked(shape, source.layout, span, lambda rows: source.read(in_panels(raw[rows], groups)), order)
+
+    def parts(rows: Any) -> Parts:
+        found = source.read(in_panels(raw[rows], groups))
+        if any(x.dtype == np.uint16 and (x & 0x7FFF).max() >= 0x7C00 for x in found.shared):  # float16's bits
+            raise InvalidInput(f"The scales of a {kind} weight are not finite. Copy or download the file again.")
+        return found
+
+    return _repacked(shape, source.layout, span, parts, order)
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Matrix:

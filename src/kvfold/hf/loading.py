@@ -205,7 +205,7 @@ def _loading(name: str, source: Source) -> Iterator[None]:
     try:
         yield
     except KVFoldError as error:
-        if name in str(error) or source.place in str(error):
+        if any(x in str(error) for x in (name, *(source.gguf or [source.place]))):
             raise
         raise type(error)(f"Cannot load the model {name}: {first_line(error)}.") from error
     except Exception as error:  # the Hub, the tokenizer and the config each raise their own

@@ -29,6 +29,7 @@ from kvfold.models.files.stored import Stored, WeightFile, damaged
 _LARGEST_HEADER = 48 << 20  # three times that of Gemma 4, with its 262,144 tokens
 _MOST_ENTRIES = 100_000
 _LISTS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
+_NEVER_ZERO = (".attn_norm.weight", ".ffn_norm.weight", ".post_ffw_norm.weight", "output_norm.weight")
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -105,10 +106,13 @@ def _read_part(path: Path, lists: Sequence[str] | None) -> tuple[dict[str, Any],
     file = WeightFile(path)
     start = file.read(0, min(file.size, _LARGEST_HEADER)).numpy().tobytes()
     if not start.startswith(b"GGUF"):
-        hint = "It is a pointer of Git LFS: run git lfs pull" if start.startswith(b"version https://git-lfs") else None
-        raise InvalidInput(
-            f"{path} is not a folder or a GGUF file. {hint or 'Give the folder of safetensors weights'}."
-        )
+        if start.startswith(b"version https://git-lfs"):
+            hint = "It is a pointer of Git LFS: run git lfs pull"
+        elif path.suffix.lower() == ".gguf":
+            hint = f"It {'does not begin as one' if start else 'is empty'}: copy or download it again"
+        else:
+            hint = "Give the folder of safetensors weights"
+        raise InvalidInput(f"{path} is not a folder or a GGUF file. {hint}.")
     try:
         metadata, entries, end = _parse(start, path, lists)
         data = -(-end // (alignment := metadata.get("general.alignment", 32))) * alignment
@@ -126,7 +130,7 @@ def _read_part(path: Path, lists: Sequence[str] | None) -> tuple[dict[str, Any],
             raise damaged(path, f"its tensor {name!r:.80} cannot be {kind} of the shape {shape!r:.80}") from error
         if (needed := data + offset + size) > file.size:
             raise damaged(path, f"it is cut short: it has {file.size:,} bytes, and {name!r:.80} ends at {needed:,}")
-        tensors[name] = Blocks(shape, kind, partial(_read, file, data + offset, in_bytes))
+        tensors[name] = Blocks(shape, kind, partial(_read, file, name, data + offset, in_bytes))
     return metadata, tensors
 
 
@@ -156,5 +160,9 @@ def _type_name(path: Path, tensor: str, number: int) -> str:
     return kind.name
 
 
-def _read(file: WeightFile, offset: int, shape: tuple[int, ...]) -> Tensor:
-    return file.read(offset, math.prod(shape)).view(shape)
+def _read(file: WeightFile, name: str, offset: int, shape: tuple[int, ...]) -> Tensor:
+    """An unfinished download can have its full size, with zeros in the gaps. No working model has these all zero."""
+    data = file.read(offset, math.prod(shape)).view(shape)
+    if name.endswith(_NEVER_ZERO) and not data.any():
+        raise damaged(file.path, f"its tensor {name!r:.80} is all zeros, as after an unfinished download")
+    return data
