@@ -14,7 +14,7 @@ from models import save_chat_model
 from kvfold.batch import worker
 from kvfold.batch.jobs import digest, read_jobs
 from kvfold.batch.results import open_results
-from kvfold.hf.attaching.runner import Runner
+from kvfold.models.model import Model
 from kvfold.text.prompts import END_OF_DOCUMENTS
 
 HARBOUR, MILL = "The harbour opens at six. Boats leave every hour. " * 3, "The mill is shut."
@@ -78,8 +78,8 @@ def batches(monkeypatch):
 @pytest.fixture
 def fed(monkeypatch):
     """The number of tokens in each step."""
-    counts, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args: counts.append(sum(len(x.ids) // 4 for x in args[1])) or run(*args))
+    counts, run = [], Model.run
+    monkeypatch.setattr(Model, "run", lambda *args: counts.append(sum(len(x.ids) // 4 for x in args[1])) or run(*args))
     return counts
 
 

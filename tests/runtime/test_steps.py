@@ -64,9 +64,7 @@ def test_any_old_value_of_a_sequence_can_go_on(actions):
 
 
 def calls_in_a_step(layers):
-    model, calls = kvfold.attach(build("llama", num_hidden_layers=layers)), []
-    for layer in model.model.layers:
-        layer.register_forward_hook(lambda *_: None)  # keeps the layer on transformers' own code
+    model, calls = kvfold.attach(build("olmo", num_hidden_layers=layers)), []  # it has no table
     cache = kvfold.prefill(model, prompt(100), kvfold.Cache(model, "int4"))
     logits(model, prompt(1), cache)
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))
