@@ -4,13 +4,17 @@ import asyncio
 import base64
 import json
 import re
+from itertools import count
+from types import SimpleNamespace
 
 import pydantic
 import pytest
 from servers import scripted_service, serving, stream_events
 
+from kvfold.documents.conversion import MAX_SECONDS
 from kvfold.server import service
 from kvfold.serving.requests import ContextExceeded, EngineClosed, QueueFull, TooLarge
+from kvfold.text import chats
 
 ASKED = [{"role": "user", "content": "Is it raining?"}]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -297,6 +301,28 @@ def test_files_reach_the_prompt_as_text(server):
         content = [part, {"type": "text", "text": "When?"}]
         assert server.post(path, BODIES[path] | {key: [{"role": "user", "content": content}]}).status == 200
         assert "hours.txt ---\nCafé at six.\n--- End of the document ---\n\nWhen?" in server.engine.prompt
+
+
+def with_notebooks(*texts):
+    picture = {"output_type": "display_data", "data": {"image/png": "AAAA"}}
+    cells = [{"cell_type": "code", "source": text, "outputs": [picture]} for text in texts]
+    files = [base64.b64encode(json.dumps({"nbformat": 4, "cells": [cell]}).encode()).decode() for cell in cells]
+    content = [{"type": "file", "file": {"file_data": data, "filename": "a.ipynb"}} for data in files]
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+def test_the_model_is_told_what_of_a_file_is_not_read(server):
+    for _ in range(2):  # converted, and then remembered
+        assert server.post("/v1/chat/completions", with_notebooks("plot()")).status == 200
+        assert "[a.ipynb has 1 picture, from which nothing is read.]\n--- End of" in server.engine.prompt
+
+
+def test_a_requests_files_share_one_limit_of_time_and_a_retry_goes_on(server, monkeypatch):
+    monkeypatch.setattr(chats, "time", SimpleNamespace(monotonic=count(step=MAX_SECONDS).__next__))
+    reply = server.post("/v1/chat/completions", with_notebooks("first()", "second()"))
+    assert reply.status == 400
+    assert "and the files before it" in reply.json["error"]["message"]
+    assert server.post("/v1/chat/completions", with_notebooks("first()", "second()")).status == 200
 
 
 def test_a_deferred_tool_is_described_where_it_is_found(server):

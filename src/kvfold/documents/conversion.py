@@ -11,7 +11,7 @@ import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvfold.documents.files import MAX_BYTES, NoText, check_size, display_name, read_bytes, stored_name, text_of
 from kvfold.documents.kinds import kind_by_name
@@ -38,6 +38,11 @@ class Memo(Protocol):
         """The same values. Those that are used through it are listed and removed with that document."""
 
 
+class Converted(NamedTuple):
+    text: str
+    gaps: list[str]  # sentences on what could not be read
+
+
 def is_html(path: Path | str) -> bool:
     return kind_by_name(str(path)) == "html"
 
@@ -52,11 +57,26 @@ def document_text(
     data: bytes, name: str, media_type: str | None = None, encoding: str | None = None, memory: Memo | None = None
 ) -> str:
     """As `read_document`, for a file's bytes. What cannot be read of it is named in warnings."""
+    text, gaps = converted(data, name, media_type, encoding, memory)
+    for gap in gaps:
+        warnings.warn(gap, stacklevel=1)
+    return text
+
+
+def converted(
+    data: bytes,
+    name: str,
+    media_type: str | None = None,
+    encoding: str | None = None,
+    memory: Memo | None = None,
+    seconds_spent: float = 0.0,
+) -> Converted:
+    """`seconds_spent` went to earlier files that share the limit of time with this one."""
     kind = "pdf" if data.startswith(b"%PDF-") else kind_by_name(name, media_type)
     if data.startswith(_COMPOUND_FILE) and (kind or name.lower().endswith(".doc")):
         raise InvalidInput(f"{name} is encrypted, or in an old format. Save it as .{kind or 'docx'} with no password.")
     if kind is None or not data:
-        return text_of(data, name, encoding).strip()
+        return Converted(text_of(data, name, encoding).strip(), [])
     check_size(data, name)
     if kind == "html":
         data = text_of(data, name, encoding or _declared_encoding(data)).encode()
@@ -64,15 +84,13 @@ def document_text(
         if kind != "html":
             raise InvalidInput(f"Reading {name} needs {_INSTALL}.")
         warnings.warn(f"{name} is read with its tags. Removing them needs {_INSTALL}.", stacklevel=1)
-        return data.decode().strip()
+        return Converted(data.decode().strip(), [])
     key = "converted", _VERSION, kind, hashlib.sha256(data).hexdigest()
     if not (result := memory and memory.get(*key)):
-        result = _convert(kind, data, name)
+        result = _convert(kind, data, name, seconds_spent)
         if memory:
             memory.put(result, *key)
-    for unread in result["unread"]:
-        warnings.warn(f"{name} has {one_line(unread)}.", stacklevel=1)
-    return str(result["text"])
+    return Converted(result["text"], [f"{name} has {one_line(unread)}." for unread in result["unread"]])
 
 
 def _declared_encoding(html: bytes) -> str | None:
@@ -84,7 +102,7 @@ def _declared_encoding(html: bytes) -> str | None:
     return found[1].decode() if found else None
 
 
-def _convert(kind: str, data: bytes, name: str) -> dict[str, Any]:
+def _convert(kind: str, data: bytes, name: str, seconds_spent: float) -> dict[str, Any]:
     program = [sys.executable, "-P", "-m", "kvfold.documents.converters"]
     try:
         done = subprocess.run(
@@ -92,10 +110,13 @@ def _convert(kind: str, data: bytes, name: str) -> dict[str, Any]:
             input=data,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            timeout=MAX_SECONDS,
+            timeout=MAX_SECONDS - seconds_spent,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each thread's buffer would count against the limit
         )
     except subprocess.TimeoutExpired as error:
+        if seconds_spent:
+            message = f"Converting {name} and the files before it takes more than {MAX_SECONDS} s. Send fewer at once."
+            raise InvalidInput(message) from error
         raise InvalidInput(
             f"Converting {name} takes more than {MAX_SECONDS} s. Split it, or save it as text."
         ) from error

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -11,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from kvfold.cache.sharing import shared_tokens
-from kvfold.documents.conversion import Memo, document_text
+from kvfold.documents.conversion import Memo, converted
 from kvfold.errors import InvalidInput, KVFoldError
 from kvfold.text.calls import CHANNELS, Offer
 from kvfold.text.conversation import CHARACTERS_THAT_NAME_A_CHAT, Chat, File, Message, Tool, joined, text_of
@@ -99,7 +100,8 @@ class ChatFormat:
     def _fitted(self, chat: Chat) -> tuple[list[Message], list[Tool] | None]:
         """The messages and the tools for the template. It tells the model about the tools wherever it can."""
         template, form = self._template, self._form
-        messages = [self._with_files_read(message, chat.cache_salt) for message in chat.messages]
+        seconds: list[float] = []  # that each conversion took
+        messages = [self._with_files_read(message, chat.cache_salt, seconds) for message in chat.messages]
         tools = [tool for tool in chat.tools if tool["function"]["name"] not in chat.deferred_tools]
         is_native = form.reads_own_calls
         if tools and template.tool_prompt and (is_native or template.call_style is None):
@@ -109,23 +111,27 @@ class ChatFormat:
         described = () if chat.tool_choice == "none" else tools
         return folded(messages, template, form.calls, is_native, described, False), None
 
-    def _with_files_read(self, message: Message, salt: str | None) -> Message:
+    def _with_files_read(self, message: Message, salt: str | None, seconds: list[float]) -> Message:
         if isinstance(parts := message["content"], str):
             return message
-        contents = [self._text(x["file"], salt) if "file" in x else x.get("text", [x]) for x in parts]
+        contents = [self._text(x["file"], salt, seconds) if "file" in x else x.get("text", [x]) for x in parts]
         has_images = any("image" in part for part in parts)
         return message | {"content": joined(contents, "" if has_images else "\n")}
 
-    def _text(self, file: File, salt: str | None) -> str:
+    def _text(self, file: File, salt: str | None, seconds: list[float]) -> str:
         """A conversation brings its files again with every turn."""
-        key = f"{hashlib.sha256(file.data).hexdigest()} {file.media_type!r:.100} {file.name[-16:]}"
+        key = f"{hashlib.sha256(file.data).hexdigest()} {file.media_type!r:.100} {file.name}"
         if (text := self._recent.get(salt, key)) is None:
             if not self._converters.acquire(timeout=_SECONDS_TO_WAIT_FOR_ONE):
                 raise ConvertersBusy("The server is busy converting other files. Try again shortly.")
+            began = time.monotonic()
             try:
-                self._recent.put(salt, key, text := document_text(*file))
+                text, gaps = converted(*file, seconds_spent=sum(seconds))
             finally:
                 self._converters.release()
+            seconds.append(time.monotonic() - began)
+            # No protocol has warnings, so only the model can tell the client what is missing.
+            self._recent.put(salt, key, text := "\n".join([text, *(f"[{gap}]" for gap in gaps)]))
         return as_document(file.name, text)
 
     def _constraint(
