@@ -78,6 +78,8 @@ def test_answers_are_joined_and_name_their_files():
         "No part of the text answers that.",
         [],
     )
+    excuse = "The text does not say. It only lists fees. Therefore, the answer to the question is:\n\nNOT FOUND"
+    assert joined([excuse, "At six."], joiner) == ("At six.", ["1.txt"])
     halves = "It opens at six. The fee is NOT FOUND.", "NOT FOUND\nSix", "It names no fee. It opens at six. NOT FOUND"
     for answer in ("It is 404 NOT FOUND.", "Not found errors are logged.", "It does not open.", *halves):
         assert joined(["NOT FOUND", answer], joiner) == (answer, ["1.txt"])

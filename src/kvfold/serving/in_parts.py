@@ -14,11 +14,13 @@ from kvfold.text.tokens import TooLong
 
 # Longer parts are slower to read, and a model misses more in them.
 _MOST_PART_TOKENS = 16_384
-# The words alone, an apology or a denial. One that only contains the words, such as "404 NOT FOUND", is an answer.
-_EMPTY_SENTENCE = re.compile(
-    r"\W*((therefore|so|the|answer|is|sorry|not found)\b\W*)*|(?!.*\b(but|however|only)\b).*(\bnot? |n't )(?!found).*",
-    re.IGNORECASE,
+# The words alone, or after a denial. An answer that only contains them, such as "404 NOT FOUND", is an answer.
+_NOTHING = re.compile(
+    r"\W*(answer\W*)?not found(?! *\w)|(?!.*\b(but|however)\b)[^.]*(\bnot? |n't ).*(?-i:NOT FOUND)",
+    re.IGNORECASE | re.DOTALL,
 )
+# What marks a sentence as part of an explanation of why nothing was found.
+_EXCUSE = re.compile(r"^\W*$|n't\b|\b(not?|only|sorry|therefore|answer|text|documents?|information)\b", re.IGNORECASE)
 
 
 class _Finding(NamedTuple):
@@ -85,8 +87,8 @@ def answer_in_parts(
 
 def _is_nothing(answer: str) -> bool:
     """A part may answer one half of a question, and say NOT FOUND of the other."""
-    says_so = "NOT FOUND" in answer or re.match(r"\W*(answer\W*)?(not found|$)", answer, re.IGNORECASE)
-    return bool(says_so) and all(map(_EMPTY_SENTENCE.fullmatch, re.split(r"[.;]\s|\n", answer)))
+    sentences = re.split(r"\.\s|\n", answer)
+    return not answer or (bool(_NOTHING.match(answer)) and all(map(_EXCUSE.search, sentences)))
 
 
 def _joining(findings: Sequence[_Finding], question: str) -> str:
