@@ -94,6 +94,18 @@ def test_a_file_takes_its_folder_along_and_a_doubtful_name_nothing(cli, tmp_path
     assert names(cli, store) == ["/x/b.txt", "/y/b.txt"]
 
 
+@pytest.mark.parametrize("name", ["deleted.pdf", "inner"])
+def test_a_deleted_file_or_a_subfolder_takes_its_folder_along(cli, tmp_path, name):
+    store, folder = tmp_path / "store", tmp_path / "notes"
+    (folder / "inner").mkdir(parents=True)
+    keep(store, prompt(30), str(folder))
+    assert f"If it was in {folder}" in cli("store", "remove", folder / "deleted.txt", "--store", store)[2]
+    if name == "deleted.pdf":
+        StoreChoice(str(store), None).memos().about(folder / name).put("its text", "converted")
+    assert cli("store", "remove", folder / name, "--store", store)[0] == 0
+    assert not files(store)
+
+
 def test_converted_text_is_under_the_limit_and_in_the_listing(cli, tmp_path):
     memos = StoreChoice(str(tmp_path), 10_000).memos()
     for number, size in enumerate([4000, 4000, 4000, 20_000]):

@@ -61,15 +61,22 @@ def _meant(name: str, known: Collection[str], asked: Collection[str]) -> set[str
     """The document, the folders that were read with it inside, and the files that were read only as its parts."""
     path = os.path.realpath(os.path.expanduser(name))
     named = {x for x in known if name in (x, one_line(x)) or x in (path, os.path.abspath(name))}
-    if not named and os.path.isfile(path) and any(PurePath(path).is_relative_to(x) for x in known):
+    around = sorted(x for x in known if PurePath(path).is_relative_to(x))
+    if not named and around and os.path.exists(path):
         named = {path}
     if not named and len(named := {x for x in known if os.path.basename(x) == name}) > 1:
         raise InvalidInput(
             f"Several documents are called {one_line(name)}. Give the path that kvfold store list shows."
         )
+    if not named and around:  # mistyped, or deleted since it was read
+        folder = one_line(around[-1])
+        raise InvalidInput(f"{one_line(name)} does not exist. If it was in {folder} when that was read, remove that.")
     if not named:
-        raise InvalidInput(f"The store holds nothing of {one_line(name)}. kvfold store list shows its documents.")
-    folders = {x for x in known for y in named if os.path.isfile(y) and PurePath(y).is_relative_to(x)}
+        raise InvalidInput(
+            f"The store holds nothing of {one_line(name)} by that name. Give one that kvfold store list shows, or the "
+            "whole path of a file that was read with its folder."
+        )
+    folders = {x for x in known for y in named if PurePath(y).is_relative_to(x)}
     return named | folders | {x for x in known for y in named if x not in asked and PurePath(x).is_relative_to(y)}
 
 
