@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import random
 import threading
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 
 import models
@@ -90,6 +90,27 @@ def test_answers_equal_stock_whatever_else_runs(family, tmp_path):
     assert max(peaks) <= engine.stats().max_bytes
     assert engine.stats().failed == 0
     assert_no_leak(engine)
+
+
+def test_a_hybrid_stays_within_the_limit_while_states_are_copied_and_loaded(tmp_path, monkeypatch):
+    dice, peaks = random.Random(0), []
+    prompts = [tokens(40, seed % 4) + tokens(dice.randrange(1, 60), 10 + seed) for seed in range(12)]
+    with engine_for("qwen3_5_text", max_bytes=200_000, chunk_size=32, store=tmp_path) as engine:
+
+        def measured(method, *arguments, **options):
+            result = method(*arguments, **options)
+            engine.flush()  # so that every run is the same
+            peaks.append(engine.stats().used_bytes)
+            return result
+
+        scheduler = engine._scheduler
+        for owner, name in [(scheduler, "_run"), (scheduler.memory, "keep"), (scheduler.memory, "place")]:
+            monkeypatch.setattr(owner, name, partial(measured, getattr(owner, name)))
+        for _ in range(4):
+            requests = [Request(dice.choice(prompts), dice.randrange(1, 8), n=dice.choice([1, 2])) for _ in range(20)]
+            for job in submit_together(engine, requests):
+                job.result()
+    assert 190_000 < max(peaks) <= 200_000
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -29,9 +29,14 @@ class Snapshot(NamedTuple):
     layers: dict[int, LayerState]  # empty before the first token
     row: int = 0
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether its tensors hold other rows too."""
+        return any(len(state.matrix) != 1 for state in self.layers.values())
+
     def alone(self) -> "Snapshot":
         """In tensors of its own."""
-        if all(len(state.matrix) == 1 for state in self.layers.values()):
+        if not self.is_shared:
             return self
         copies = {layer: LayerState(*(x.clone() for x in state.row(self.row))) for layer, state in self.layers.items()}
         return Snapshot(self.mark, copies)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes
+from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes, unpaged_parts
 from kvfold.cache.sharing import needs_state, shared_tokens
 from kvfold.errors import OutOfPages
 from kvfold.hf.attaching.runner import Runner
@@ -53,6 +53,8 @@ class Holdings:
             counts = (len(feed.ids) // TOKEN_BYTES for feed in feeds)
             needed += rule.row_bytes * sum(1 + min(-(-(x - 1) // rule.interval), rule.capacity(1) - 1) for x in counts)
             needed += rule.row_bytes * sum(feed.drafting.most or 0 for feed in feeds)
+            if len(feeds) > 1:  # a state that becomes a checkpoint is copied out of its step
+                needed += rule.row_bytes * sum(_ends_at_checkpoint(feed, rule.interval) for feed in feeds)
         self._budget.limit = max(self.limit - needed, 0)
         if needed and self._budget.used + needed > self.limit:
             raise OutOfPages
@@ -79,6 +81,8 @@ class Holdings:
         is_compressed, is_stop = bool(self._settings.compressed), row.length in row.boundaries
         if row.sequence is None or (is_compressed and not is_stop and row.length < row.prompted):
             return
+        if state := row.sequence.recurrent:  # what it shares with its step is copied
+            self.trim(sum(x.is_shared for x in state.snapshots.values()) * self._settings.snapshots.row_bytes)
         if row.work.keys.hooks() != row.work.hooks or not (kept := self.idle.keep(row.key, row.sequence, is_stop)):
             return
         row.sequence = kept
@@ -118,6 +122,8 @@ class Holdings:
             # Under a policy, only a prompt that has been compressed as a whole shows the need for a shorter document.
             older = [x for x in peers if x.sequence or not self._settings.compressed]
             match = match._replace(known=max([match.known, *(shared_tokens(x.tokens, tokens) for x in older)]))
+        if is_loaded and match.sequence is not None:  # only its pages have been counted so far
+            self.trim(sum(unpaged_parts([match.sequence]).values()))
         row.loading = None
         row.begin(match)
         if is_loaded or match.length in row.boundaries:  # the store may lack it, or the names of its documents
@@ -158,3 +164,8 @@ class Holdings:
         held = [sequence for row in self._running + self._parked if (sequence := row.sequence)]
         held += [] if self.disk is None else self.disk.unwritten()
         return self.idle.unpaged_bytes(held)
+
+
+def _ends_at_checkpoint(feed: Feed, interval: int) -> bool:
+    end = (len(feed.sequence.ids) + len(feed.ids)) // TOKEN_BYTES
+    return end % interval == 0 or bool(feed.chunk and feed.chunk.is_last)
