@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from models import build
-from servers import byte_tokenizer, scripted_service, serving, soon, stream_events
+from servers import HARMFUL_SCHEMAS, byte_tokenizer, scripted_service, serving, soon, stream_events
 
 from kvfold.server import listening, service, work
+from kvfold.server.problems import problem_of
 from kvfold.server.service import Service
 from kvfold.serving.engine import Engine
+from kvfold.serving.requests import Cancelled
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 TOKENIZER = byte_tokenizer()
@@ -64,9 +66,18 @@ def test_each_request_has_one_line_and_refusals_are_counted(server, caplog):
     said = line(CHAT, chat("a", temperature=1234.5))
     assert "must be a number from" in said
     assert "1234" not in said
+    assert line(CHAT, chat("a", n=99)).endswith('cause="less_than_equal: n"')
+    for schema, cause in [(HARMFUL_SCHEMAS["deep"], ": it is nested too deeply"), ({"pattern": "(secret"}, "")]:
+        wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        assert line(CHAT, chat("a", response_format=wanted)).endswith(f'cause="invalid_schema{cause}"')
     assert line("/a%0Ab?secret").startswith("GET /a%0Ab 404 ")
     counted = 'kvfold:request_refusals_total{code="context_length_exceeded",status="400"} 1.0'
     assert counted in server.call("/metrics").text
+
+
+def test_an_answer_that_a_shutdown_ends_says_so():
+    problem = problem_of(Cancelled("The request was cancelled."))
+    assert (problem.status, "stopping" in problem.message, "stopping" in problem.cause) == (503, True, True)
 
 
 def test_a_request_counts_once_in_the_queue(server):

@@ -18,6 +18,8 @@ import numpy as np
 
 from kvfold.cache.sharing import Tokens, shared_tokens
 from kvfold.server.problems import Problem
+from kvfold.serving.grammar import BadGrammar
+from kvfold.serving.grammar_host import DEATHS
 from kvfold.serving.requests import Usage
 from kvfold.terminal import one_line
 
@@ -46,7 +48,8 @@ class Record:
         field = problem.field if problem.field and _FIELD.fullmatch(problem.field) else None
         details = field or _own_words(error) if problem.status < 500 else None
         self.status, self.code = problem.status, problem.code
-        self.cause = f"{problem.cause}: {details}" if details else problem.cause
+        cause = problem.cause.partition(":")[0] if field else problem.cause  # its second part is the field's start
+        self.cause = f"{cause}: {details}" if details else cause
 
     def line(self, method: str, path: str) -> str:
         parts = [method[:10], quote(path[:100]), str(self.status or 499)]  # nginx's number for a client that left
@@ -62,6 +65,8 @@ class Record:
 
 def _own_words(error: BaseException | None) -> str:
     """The parts of its message that stand in the code that raised it. The rest may quote the request."""
+    if isinstance(error, BadGrammar):  # it is raised far from where its cause is written
+        return next((limit for limit in DEATHS.values() if limit == error.args[0]), "")
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
     message, constants = str(error), frames[-1].f_code.co_consts if frames else ()
     words = [x for x in constants if isinstance(x, str) and len(x) >= _SHORTEST_WORDS and x in message]

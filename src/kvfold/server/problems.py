@@ -27,7 +27,7 @@ _STATUSES: list[tuple[Any, int, str | None]] = [
     (TooLarge, 413, "request_too_large"),
     (BadGrammar, 400, "invalid_schema"),
     (QueueFull | ConvertersBusy, 429, "rate_limit_exceeded"),
-    (EngineClosed | Cancelled | OutOfPages, 503, "unavailable"),
+    (EngineClosed | OutOfPages, 503, "unavailable"),
     (InvalidInput | UnsupportedModel, 400, None),
 ]
 
@@ -76,6 +76,9 @@ def problem_of(error: Exception) -> Problem:
         return _malformed(error)
     if isinstance(error, TooLong) and error.context:
         return Overflow(error.tokens, error.context, str(error))
+    if isinstance(error, Cancelled):  # a client that cancels is not there to be told
+        message = "The server is stopping. Send the request again once it is back."
+        return Problem(503, message, "unavailable", cause="unavailable: the server is stopping")
     for kind, status, code in _STATUSES:
         if isinstance(error, kind):
             return Problem(status, str(error), code)

@@ -26,7 +26,7 @@ _HEADER = struct.Struct("<iiI")
 _SLOW_SECONDS, _NICENESS = 0.05, 10
 # Given free whitespace, a small model can go on with it for ever.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_DEATHS = {
+DEATHS = {
     signal.SIGPROF: f"it takes more than {MAX_SECONDS:g} seconds to compile, or to find the next tokens",
     signal.SIGABRT: f"it needs more than {MAX_MEMORY >> 20} MiB of memory",
     signal.SIGSEGV: "it is nested too deeply",
@@ -90,7 +90,7 @@ def _supervise(channel: socket.socket, vocabulary: Any) -> None:
             send(channel, Message(0, FAILED, str(error).encode()))
     elif os.WIFSIGNALED(status := os.waitpid(child, 0)[1]):
         death = signal.Signals(os.WTERMSIG(status))
-        send(channel, Message(0, FAILED, _DEATHS.get(death, f"its process was ended by {death.name}").encode()))
+        send(channel, Message(0, FAILED, DEATHS.get(death, f"its process was ended by {death.name}").encode()))
 
 
 def _serve(channel: socket.socket, vocabulary: Any) -> None:
