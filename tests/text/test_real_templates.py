@@ -253,3 +253,10 @@ def test_gpt_oss_as_the_model_orders_its_headers():
 def test_json_that_is_no_call_stays_llamas_answer(said):
     parser = ChatFormat(tokenizer_of("llama3_1"), None).prompt(Chat([QUESTION], TOOLS)).new_parser()
     assert parsed(parser, [(said,)]) == [Text("answer", said)]
+
+
+@pytest.mark.parametrize(("name", "closing"), [("qwen3", "\n</think>\n\n"), ("glm4_7", "</think>")])
+def test_a_spent_budget_closes_the_reasoning_as_the_template_does(name, closing):
+    tokenizer = tokenizer_of(name)
+    reasoning = reply_form(tokenizer).request_fields([], budget=5)["reasoning"]
+    assert tokenizer.decode(reasoning.closing_ids) == closing

@@ -1,6 +1,7 @@
 """Reads a model's answer back into reasoning, text and calls, in the form that its chat template writes."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -10,7 +11,7 @@ from kvfold.text.calls import COMMON, LFM, CallForm, Offer
 from kvfold.text.declared import DeclaredForm
 from kvfold.text.markers import markers_of
 from kvfold.text.parts import Parser, Part, Text, ToolCall
-from kvfold.text.reasoning import KNOWN_TAGS, ChannelSplitter, Splitter, State, Tags
+from kvfold.text.reasoning import KNOWN_TAGS, THINK, ChannelSplitter, Splitter, State, Tags
 from kvfold.text.schemas import Schema
 from kvfold.text.stream import Reasoning, start_of_partial
 from kvfold.text.template import PROBED_CALL, PROBED_OFFER, PROBED_TOOLS, QUESTION, Template
@@ -74,7 +75,8 @@ class ReplyForm:
         fields = {"skip_special_tokens": self._skips_special, "stop_token_ids": self.end_tokens}
         if not (tags := self.tags) or (state := self.state(prompt, prefill)) == "answer":
             return fields
-        closing = tags.closing + tags.next_header + ("" if may_call else tags.answer_opening)
+        closing = self._end_of_thought if tags == THINK else tags.closing
+        closing += tags.next_header + ("" if may_call else tags.answer_opening)
         reasoning = Reasoning(
             "" if state == "reasoning" else tags.opening.lstrip(),
             tags.closing,
@@ -119,6 +121,14 @@ class ReplyForm:
         return " " if self._marks_first_word else ""
 
     @cached_property
+    def _end_of_thought(self) -> str:
+        """With the line breaks that the template writes around the tag. Without them, a model may not answer."""
+        reasoned = self.template.after_question([_ANSWER | {"reasoning_content": _THOUGHT}], enable_thinking=True)
+        skipped = self.template.after_question([], enable_thinking=False)
+        found = re.search(rf"\n?{THINK.closing}\n{{0,2}}", reasoned + skipped)
+        return found[0] if found else THINK.closing
+
+    @cached_property
     def _before_answer(self) -> str:
         return self.template.after_question([_ANSWER]).partition(_ANSWER["content"])[0]
 
@@ -130,8 +140,8 @@ class ReplyForm:
 
     def _encoded(self, text: str) -> list[int]:
         """As it would follow other text."""
-        lead = encode_text(self._tokenizer, "\n")
-        ids = list(self._tokenizer.encode("\n" + text, add_special_tokens=False))
+        lead = encode_text(self._tokenizer, "0")
+        ids = list(self._tokenizer.encode("0" + text, add_special_tokens=False))
         return ids[len(lead) :] if ids[: len(lead)] == lead else ids
 
     def _tags(self) -> Tags | None:
