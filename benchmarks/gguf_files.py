@@ -174,8 +174,9 @@ def main():
     report(f"Reading {SHORT} tokens, s", reading)
     report(f"A step at {SHORT}, ms", steps, 1000)
     if options.long:
-        for engine in engines:
-            engine.fill(ids)
+        print(f"kvfold reads {LONG:,} tokens in {seconds(ours.fill, ids):.1f} s")
+        for peer in peers:
+            peer.fill(ids)
         rounds = [[step(engine, ids) for engine in engines] for _ in range(options.rounds)]
         report(f"A step at {LONG:,}, ms", zip(*rounds, strict=True), 1000)
 
