@@ -5,6 +5,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from kvfold.backends.matrices import Matrix
 from kvfold.errors import InvalidInput
+
+_LEAST_SHARE = 2 << 20
 
 
 def damaged(path: object, cause: str) -> InvalidInput:
@@ -32,11 +35,18 @@ class WeightFile:
         self._spare = deque[NDArray[np.uint8]](maxlen=1)
 
     def read(self, offset: int, size: int) -> Tensor:
-        data = self._buffer(size)
-        try:
+        data, step = self._buffer(size), max(-(-size // torch.get_num_threads()), _LEAST_SHARE)
+
+        def fill(start: int) -> bool:
+            part = data[start : start + step]
             with self.path.open("rb") as file:
-                file.seek(offset)
-                is_whole = file.readinto(data.data) == size and _version(os.fstat(file.fileno())) == self._version
+                file.seek(offset + start)
+                return file.readinto(part.data) == len(part) and _version(os.fstat(file.fileno())) == self._version
+
+        try:
+            with ThreadPoolExecutor() as pool:  # one core copies from the system's cache at half the speed of two
+                others = pool.map(fill, range(step, size, step))
+                is_whole = fill(0) and all(others)
         except OSError as error:
             raise damaged(self.path, str(error.strerror)) from error
         if not is_whole:
