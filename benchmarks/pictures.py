@@ -1,4 +1,4 @@
-"""Draws the README's two pictures from the tables in docs/, so that each figure is written once."""
+"""Draws the README's two pictures from the tables in docs/benchmarks.md, so that each figure is written once."""
 
 from pathlib import Path
 
@@ -9,9 +9,11 @@ OURS, THEIRS = "#1f6fb2", "#a7adb4"
 LLAMA_CPP_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
 
 
-def read_table(page: str, header: str) -> dict[str, list[str]]:
+def read_table(header: str) -> dict[str, list[str]]:
     """The rows of the table whose header begins so, by their first cell."""
-    lines = ("| " + header + (DOCS / page).read_text().split("| " + header, 1)[1]).split("\n\n")[0].splitlines()
+    lines = (
+        ("| " + header + (DOCS / "benchmarks.md").read_text().split("| " + header, 1)[1]).split("\n\n")[0].splitlines()
+    )
     rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines[2:])
     return {name: cells for name, *cells in rows}
 
@@ -26,30 +28,23 @@ def bars(axes: plt.Axes, values: dict[str, float], labels: list[str], title: str
 
 
 def speed() -> None:
-    rows = read_table("benchmarks.md", "Engine and weights")
-    engines = {"llama.cpp": "llama.cpp Q8_0", "OpenVINO": "OpenVINO int8", "kvfold": "kvfold int8"}
-    titles = {"Reading 8,000 tokens": "s", "A new token after 64": "ms", "A new token after 8,000": "ms"}
-    figure, panels = plt.subplots(1, 3, figsize=(9, 2), sharey=True, layout="constrained")
+    rows = read_table("SmolLM3-3B | Reading")
+    titles = {"Reading 512 tokens": "s", "A new token after 512": "ms", "A new token after 8,000": "ms"}
+    figure, panels = plt.subplots(1, 3, figsize=(9, 1.6), sharey=True, layout="constrained")
     for column, (axes, (title, unit)) in enumerate(zip(panels, titles.items(), strict=True)):
-        best = {
-            engine: min(float(cells[column]) for name, cells in rows.items() if name.startswith(start))
-            for engine, start in engines.items()
-        }
-        bars(axes, best, [f"{x:.1f} {unit}" for x in best.values()], title)
-    figure.suptitle("SmolLM2-135M, 8-bit weights, 2 cores of an AMD EPYC with AVX-512. Shorter is faster.", size=10)
+        times = {engine: float(rows[engine][column]) for engine in ("llama.cpp", "kvfold")}
+        bars(axes, times, [f"{x:.1f} {unit}" for x in times.values()], title)
+    figure.suptitle("SmolLM3-3B as Q4_K_M, on 2 cores of an AMD EPYC with AVX-512. Shorter is faster.", size=10)
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 
 def size() -> None:
-    formats, policies = read_table("formats.md", "Format | Times"), read_table("eviction.md", "Setting | Times")
-    ours = {"int8": formats["int8"][:2], "int4": formats["int4"][:2], "int4,int2": formats['("int4", "int2")'][:2]}
-    for name in ("int8,int4+matching:0.88", "int4+matching:0.905"):
-        ours[name] = [policies[name][0], policies[name][-2]]
+    ours = {name: cells[:2] for name, cells in read_table("Cache | Times").items() if name != "exact"}
     values = {f"llama.cpp {name}": 16 / bits for name, bits in LLAMA_CPP_BITS.items()}
     labels = [f"{x:.1f}" for x in values.values()] + [f"{float(x):.1f}  (KL {kl})" for x, kl in ours.values()]
     values |= {f"kvfold {name}": float(smaller) for name, (smaller, _) in ours.items()}
-    figure, axes = plt.subplots(figsize=(9, 2.8), layout="constrained")
-    bars(axes, values, labels, "Times smaller than a 16-bit cache, for 6,000 tokens of SmolLM2-135M. KL is the loss.")
+    figure, axes = plt.subplots(figsize=(9, 2.3), layout="constrained")
+    bars(axes, values, labels, "Times smaller than a 16-bit cache, for 4,096 tokens of SmolLM3-3B. KL is the loss.")
     figure.savefig(DOCS / "size.png", dpi=110)
 
 
