@@ -31,21 +31,13 @@ def gguf_file(model: Any, bits: int, folder: Path) -> Path:
     return path
 
 
-def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
-    """Without a tokenizer, which must be of SmolLM's kind, llama.cpp can take only token ids."""
+def write_gguf(model: Any, path: Path) -> None:
+    """With no tokenizer, so llama.cpp can take only token ids."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none" if tokenizer is None else "gpt2")
-    if tokenizer is not None:
-        writer.add_tokenizer_pre("smollm")
-        writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
-        writer.add_token_merges(
-            list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]))
-        )
-        writer.add_bos_token_id(tokenizer.bos_token_id)
-        writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_tokenizer_model("none")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
