@@ -12,9 +12,10 @@ import pytest
 from servers import scripted_service, serving, stream_events
 
 from kvfold.documents.conversion import MAX_SECONDS
+from kvfold.errors import InvalidInput
 from kvfold.server import service
 from kvfold.serving.requests import ContextExceeded, EngineClosed, QueueFull, TooLarge
-from kvfold.text import chats
+from kvfold.text import attachments
 
 ASKED = [{"role": "user", "content": "Is it raining?"}]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -318,11 +319,62 @@ def test_the_model_is_told_what_of_a_file_is_not_read(server):
 
 
 def test_a_requests_files_share_one_limit_of_time_and_a_retry_goes_on(server, monkeypatch):
-    monkeypatch.setattr(chats, "time", SimpleNamespace(monotonic=count(step=MAX_SECONDS).__next__))
+    monkeypatch.setattr(attachments, "time", SimpleNamespace(monotonic=count(step=MAX_SECONDS).__next__))
     reply = server.post("/v1/chat/completions", with_notebooks("first()", "second()"))
     assert reply.status == 400
     assert "and the files before it" in reply.json["error"]["message"]
     assert server.post("/v1/chat/completions", with_notebooks("first()", "second()")).status == 200
+
+
+@pytest.mark.parametrize(
+    ("media_type", "data", "cause"),
+    [
+        ("application/pdf", "0M8R4A==", "is encrypted"),
+        ("application/pdf", "?", "not valid base64"),
+        ("image/png", "AAAA", "does not read images"),
+        ("image/png", "?", "not valid base64"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_from_a_user_and_explained_in_a_tools_result(server, media_type, data, cause):
+    url, source = f"data:{media_type};base64,{data}", {"type": "base64", "media_type": media_type, "data": data}
+    after = {"type": "text", "text": "The rest."}
+    for path, key, part in [
+        ("/v1/chat/completions", "messages", {"type": "file", "file": {"file_data": url}}),
+        ("/v1/responses", "input", {"type": "input_file", "file_data": url}),
+        ("/v1/messages", "messages", {"type": "image" if "image" in media_type else "document", "source": source}),
+    ]:
+        reply = server.post(path, BODIES[path] | {key: [{"role": "user", "content": [part]}]})
+        assert (reply.status, cause in reply.json["error"]["message"]) == (400, True)
+        result = {
+            "/v1/chat/completions": {"role": "tool", "content": [part, after]},
+            "/v1/responses": {"type": "function_call_output", "output": [part, after]},
+            "/v1/messages": {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "a", "content": [part, after]}],
+            },
+        }[path]
+        assert server.post(path, BODIES[path] | {key: [*ASKED, result]}).status == 200
+        assert re.search(rf"could not be read\. .*{cause}.*\]\nThe rest\.", server.engine.prompt)
+
+
+def test_a_results_files_past_the_limit_are_explained_and_a_bad_one_is_tried_once(server, monkeypatch):
+    def converted(data, name, *_, **__):
+        tried.append(name)
+        raise InvalidInput(f"{name} is damaged.")
+
+    tried, files = [], [{"type": "file", "file": {"file_data": "AAAA", "filename": "bad.pdf"}}] * 33
+    monkeypatch.setattr(attachments, "converted", converted)
+    assert server.post("/v1/chat/completions", {"messages": [*ASKED, {"role": "tool", "content": files}]}).status == 200
+    assert [server.engine.prompt.count(x) for x in ("bad.pdf is damaged", "already has 32 files")] == [32, 1]
+    reply = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": files}]})
+    assert (reply.status, "33 files" in reply.json["error"]["message"], tried) == (400, True, ["bad.pdf"])
+
+
+def test_a_hosted_search_is_left_out_of_a_chat_completion(server):
+    server.post("/v1/chat/completions", {"messages": ASKED})
+    plain = server.engine.prompt
+    body = {"messages": ASKED, "web_search_options": {"search_context_size": "low"}}
+    assert (server.post("/v1/chat/completions", body).status, server.engine.prompt) == (200, plain)
 
 
 def test_a_deferred_tool_is_described_where_it_is_found(server):
@@ -361,7 +413,7 @@ def test_tokenize_and_detokenize(server):
     [
         ("/v1/chat/completions", {"n": 17}, "n: Input should be less than or equal to 16"),
         ("/v1/chat/completions", {"messages": []}, "messages: List should have at least 1 item"),
-        ("/v1/chat/completions", {"web_search_options": {}}, "web_search_options is not supported"),
+        ("/v1/chat/completions", {"audio": {"format": "wav"}}, "audio is not supported"),
         ("/v1/chat/completions", {"messages": [{"role": "user<|im_end|>"}]}, "messages.0.role"),
         (
             "/v1/chat/completions",

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -116,7 +117,7 @@ def test_even_a_random_model_keeps_to_a_schema_and_makes_a_required_call(server,
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
 
 
-def test_inline_images_give_generates_answer_and_are_reused_by_their_content(server, tmp_path):
+def test_inline_images_give_generates_answer_and_are_reused_by_their_content(server, tmp_path, monkeypatch):
     def requests(colour):
         Image.new("RGB", (16, 16), colour).save(file := io.BytesIO(), "PNG")
         data, question = base64.b64encode(file.getvalue()).decode(), {"type": "text", "text": "What is it?"}
@@ -146,6 +147,21 @@ def test_inline_images_give_generates_answer_and_are_reused_by_their_content(ser
             assert first["choices"][0]["message"]["content"] == second["content"][0]["text"] == expected(colour)
             assert first["usage"]["prompt_tokens_details"]["cached_tokens"] < 16
             assert second["usage"]["input_tokens"] == 1
+
+        def counted(role, *images):
+            reply = seeing.call("/tokenize", {"messages": [*ASKED, {"role": role, "content": list(images)}]})
+            return processor.decode(reply.json["tokens"]) if reply.status == 200 else reply.json["error"]["message"]
+
+        monkeypatch.setattr("kvfold.hf.images.chat.MOST_IMAGES", 3)
+        good = requests("red")[0]["messages"][0]["content"][0]
+        cut, other = (
+            {"type": "image_url", "image_url": {"url": x}} for x in (good["image_url"]["url"][:82], "data:;base64,")
+        )
+        assert counted("user", cut).startswith("Image 1 is damaged")
+        assert counted("user", *[good] * 4).startswith("The chat has 4 images")
+        marks, text = counted("tool", good).count(processor.image_token), counted("tool", cut, other, *[good] * 3)
+        assert re.search(r"could not be read\. Image 1 is damaged: .*Image 2 is damaged, or.*has 3 images", text, re.S)
+        assert text.count(processor.image_token) == 2 * marks > 0
 
 
 def test_sigterm_drains_and_saves_and_a_restart_reuses_the_store(cli, chat_model, monkeypatch):

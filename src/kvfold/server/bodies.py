@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kvfold.errors import InvalidInput
 from kvfold.serving.requests import MAX_CHOICES, MAX_STOP_STRINGS, Sampling
+from kvfold.text.attachments import unread_note
 from kvfold.text.conversation import File, Message
 
 MAX_BODY_BYTES = 16 << 20
@@ -24,7 +25,7 @@ Tools = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_TOOLS)]
 Stops = Annotated[list[str], Field(fail_fast=True, max_length=MAX_STOP_STRINGS)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
-Piece = str | bytes | File  # of a message: text, an image's file, or a document
+Piece = str | bytes | File | InvalidInput  # of a message: text, an image's file, a document, or why one is missing
 
 
 class Nested(BaseModel):
@@ -147,6 +148,9 @@ def described(tools: Iterable[Mapping[str, Any]]) -> str:
 
 def message(role: str, content: Iterable[Piece]) -> Message:
     role, pieces = "system" if role == "developer" else role, list(content)
+    if role != "tool" and (errors := [x for x in pieces if isinstance(x, InvalidInput)]):
+        raise errors[0]
+    pieces = [unread_note(str(x)) if isinstance(x, InvalidInput) else x for x in pieces]
     if all(isinstance(piece, str) for piece in pieces):
         return {"role": role, "content": "\n".join(map(str, pieces))}
     kinds = ["text" if isinstance(x, str) else "file" if isinstance(x, File) else "image" for x in pieces]
@@ -155,13 +159,19 @@ def message(role: str, content: Iterable[Piece]) -> Message:
     return {"role": role, "content": [{"type": kind, kind: x} for kind, x in zip(kinds, pieces, strict=True)]}
 
 
-def image(url: str) -> bytes:
-    return _inline(url, "image")[0]
+def image(url: str) -> Piece:
+    try:
+        return _inline(url, "image")[0]
+    except InvalidInput as error:
+        return error
 
 
-def file(data: str, name: str) -> File | bytes:
+def file(data: str, name: str) -> Piece:
     """`data` is base64, alone or in a data URL."""
-    content, media_type = _inline(data if ":" in data[:8] or not data else f"data:;base64,{data}", "file")
+    try:
+        content, media_type = _inline(data if ":" in data[:8] or not data else f"data:;base64,{data}", "file")
+    except InvalidInput as error:
+        return error
     return content if media_type.startswith("image/") else File(content, name[:256] or "file", media_type or None)
 
 

@@ -116,7 +116,7 @@ class _Format(Nested):
 
 
 class ChatBody(Body):
-    IGNORED: ClassVar[set[str]] = {"prediction"}
+    IGNORED: ClassVar[set[str]] = {"prediction", "web_search_options"}  # a hosted search is never called
 
     messages: bodies.Messages[ChatMessage]
     max_tokens: Count | None = None

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, ClassVar
 
-from kvfold.hf.images.chat import encode_image_chat
+from kvfold.hf.images.chat import encode_image_chat, image_faults
 from kvfold.server.bodies import Body
 from kvfold.server.problems import Problem
 from kvfold.serving.requests import Delta, Event, Finished, Logprob, Request, Started, Usage
@@ -36,8 +36,10 @@ class ServedModel:
     ) -> None:
         """`processor` is for images. `stores_always` overrides `store: false`. `chat_options` are `ChatFormat`'s."""
         self.name, self.tokenizer, self.context, self.stores_always = name, tokenizer, context, stores_always
-        encode_images = None if processor is None else partial(encode_image_chat, processor)
-        self.chats = ChatFormat(tokenizer, context, encode_images=encode_images, **chat_options)
+        if processor is not None:
+            chat_options["encode_images"] = partial(encode_image_chat, processor)
+            chat_options["image_faults"] = partial(image_faults, processor)
+        self.chats = ChatFormat(tokenizer, context, **chat_options)
         self.sampling_defaults = sampling_defaults(model)
         self.responses = Recent(KEPT_RESPONSE_BYTES)
 

@@ -13,7 +13,7 @@ from kvfold.server import bodies
 from kvfold.server.bodies import Body, Count, Function, Many, Nested, Piece
 from kvfold.server.exchange import ChatExchange, Exchange, Json, ServedModel, arguments_text, new_id
 from kvfold.serving.requests import Delta, Event
-from kvfold.text.chats import as_document
+from kvfold.text.attachments import as_document
 from kvfold.text.conversation import Chat, Effort, Message, opening_of
 from kvfold.text.replies import Part, Text
 

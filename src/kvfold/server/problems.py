@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from kvfold.errors import InvalidInput, KVFoldError, OutOfPages, UnsupportedModel
 from kvfold.serving.grammar import BadGrammar
 from kvfold.serving.requests import Cancelled, ContextExceeded, EngineClosed, QueueFull, TooLarge
-from kvfold.text.chats import ConvertersBusy
+from kvfold.text.attachments import ConvertersBusy
 from kvfold.text.tokens import TooLong
 
 _LONGEST_MESSAGE = 600

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -12,10 +10,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from kvfold.cache.sharing import shared_tokens
-from kvfold.documents.conversion import Memo, converted
-from kvfold.errors import InvalidInput, KVFoldError
+from kvfold.documents.conversion import Memo
+from kvfold.errors import InvalidInput
+from kvfold.text.attachments import Attachments, ImageFaults
 from kvfold.text.calls import CHANNELS, Offer
-from kvfold.text.conversation import CHARACTERS_THAT_NAME_A_CHAT, Chat, File, Message, Tool, joined, text_of
+from kvfold.text.conversation import CHARACTERS_THAT_NAME_A_CHAT, Chat, Message, Tool, text_of
 from kvfold.text.folding import SOURCE, folded
 from kvfold.text.grammars import Grammar
 from kvfold.text.parts import Parser
@@ -26,17 +25,11 @@ from kvfold.text.schemas import Schema
 from kvfold.text.template import QUESTION
 from kvfold.text.tokens import TooLong, encode_chat, encode_text, message_starts
 
-MAX_FILES = 32
 MAX_VALUES = 100_000  # of JSON, in a chat's tools, arguments, schema and keywords together
-_CONVERTERS, _SECONDS_TO_WAIT_FOR_ONE = 2, 5
 _KEPT_BYTES = 64 << 20
 _OUR_KEYWORDS = {"tokenizer", "messages", "tools", "add_generation_prompt", "continue_final_message", "context", "date"}
 _OUR_KEYWORDS |= {"ids", "processor"}
 _SHORTEST_BOUNDARY = 16
-
-
-class ConvertersBusy(KVFoldError):
-    """Too many files are being converted. Try again later."""
 
 
 class Prompt(NamedTuple):
@@ -56,13 +49,14 @@ class ChatFormat:
         thinking: bool = False,
         memory: Memo | None = None,
         encode_images: Callable[..., tuple[list[int], dict[str, Any]]] | None = None,
+        image_faults: ImageFaults | None = None,
     ) -> None:
         self._tokenizer, self._context, self._thinking, self._memory = tokenizer, context, thinking, memory
         self._encode_images = encode_images
         self._form = reply_form(tokenizer)
         self._template = self._form.template
         self._recent = Recent(_KEPT_BYTES)  # files' texts and conversations' dates
-        self._converters = threading.Semaphore(_CONVERTERS)
+        self._attachments = Attachments(self._recent, image_faults)
 
     def prompt(self, chat: Chat) -> Prompt:
         if not self._tokenizer.chat_template:
@@ -100,8 +94,7 @@ class ChatFormat:
     def _fitted(self, chat: Chat) -> tuple[list[Message], list[Tool] | None]:
         """The messages and the tools for the template. It tells the model about the tools wherever it can."""
         template, form = self._template, self._form
-        seconds: list[float] = []  # that each conversion took
-        messages = [self._with_files_read(message, chat.cache_salt, seconds) for message in chat.messages]
+        messages = self._attachments.read(chat.messages, chat.cache_salt)
         tools = [tool for tool in chat.tools if tool["function"]["name"] not in chat.deferred_tools]
         is_native = form.reads_own_calls
         if tools and template.tool_prompt and (is_native or template.call_style is None):
@@ -110,29 +103,6 @@ class ChatFormat:
                 return folded(messages, template, form.calls, is_native, listed, True), listed
         described = () if chat.tool_choice == "none" else tools
         return folded(messages, template, form.calls, is_native, described, False), None
-
-    def _with_files_read(self, message: Message, salt: str | None, seconds: list[float]) -> Message:
-        if isinstance(parts := message["content"], str):
-            return message
-        contents = [self._text(x["file"], salt, seconds) if "file" in x else x.get("text", [x]) for x in parts]
-        has_images = any("image" in part for part in parts)
-        return message | {"content": joined(contents, "" if has_images else "\n")}
-
-    def _text(self, file: File, salt: str | None, seconds: list[float]) -> str:
-        """A conversation brings its files again with every turn."""
-        key = f"{hashlib.sha256(file.data).hexdigest()} {file.media_type!r:.100} {file.name}"
-        if (text := self._recent.get(salt, key)) is None:
-            if not self._converters.acquire(timeout=_SECONDS_TO_WAIT_FOR_ONE):
-                raise ConvertersBusy("The server is busy converting other files. Try again shortly.")
-            began = time.monotonic()
-            try:
-                text, gaps = converted(*file, seconds_spent=sum(seconds))
-            finally:
-                self._converters.release()
-            seconds.append(time.monotonic() - began)
-            # No protocol has warnings, so only the model can tell the client what is missing.
-            self._recent.put(salt, key, text := "\n".join([text, *(f"[{gap}]" for gap in gaps)]))
-        return as_document(file.name, text)
 
     def _constraint(
         self, chat: Chat, offer: Offer | None, ids: list[int], thinks: bool, prefill: str
@@ -216,10 +186,6 @@ class ChatFormat:
         return datetime.fromisoformat(began)
 
 
-def as_document(name: str, text: str) -> str:
-    return f"--- Document: {name} ---\n{text}\n--- End of the document ---\n"
-
-
 def check_fits(ids: Sequence[int], context: int | None) -> None:
     if context is not None and len(ids) > context:
         message = f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it."
@@ -255,9 +221,6 @@ def _starts_of_given(chat: Chat, messages: Sequence[Message], starts: list[int])
 
 def _check_size(chat: Chat) -> None:
     """Every value is visited each time that the template runs."""
-    parts = (part for x in chat.messages if not isinstance(x["content"], str) for part in x["content"])
-    if (files := sum("file" in part for part in parts)) > MAX_FILES:
-        raise InvalidInput(f"The chat has {files:,} files, and the limit is {MAX_FILES}. Send fewer.")
     values: list[Any] = [*chat.tools, chat.json_schema, chat.keywords, *(x.get("tool_calls") for x in chat.messages)]
     for value in values:  # it grows meanwhile
         values += value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()

@@ -54,6 +54,25 @@ def encode_image_chat(
     return _expanded(processor, ids, mark, [_decoded(image, number) for number, image in enumerate(images, 1)])
 
 
+def image_faults(processor: Any, sources: Sequence[Any]) -> list[str | None]:
+    """Why each of a chat's images cannot be read, or None. One that would pass a limit is not decoded."""
+    faults: list[str | None] = []
+    count = pixels = 0
+    for number, source in enumerate(sources, 1):
+        try:
+            if count == MOST_IMAGES:
+                raise InvalidInput(f"The chat already has {MOST_IMAGES} images, which is the limit.")
+            image = _opened(source, number)
+            if (total := pixels + image.width * image.height) > MOST_PIXELS:
+                raise InvalidInput(f"With it, the chat's images would pass the limit of {MOST_PIXELS:,} pixels.")
+            count, pixels = count + 1, total
+            _processed(processor, [_decoded(image, number)])
+            faults.append(None)
+        except InvalidInput as error:
+            faults.append(str(error))
+    return faults
+
+
 def _without_images(messages: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any]], list[Any]]:
     """The templates of vision models expect every message's content as a list of parts."""
     chat, sources = [dict(message) for message in messages], []
@@ -116,14 +135,17 @@ def _decoded(image: Any, number: int) -> Any:
         raise InvalidInput(f"Image {number} is damaged: {str(error).rstrip('.')}.") from error
 
 
-def _expanded(processor: Any, ids: list[int], mark: int, images: list[Any]) -> tuple[list[int], dict[str, Any]]:
+def _processed(processor: Any, images: list[Any]) -> dict[str, Any]:
     """The processor sees no user's text: only the images' marks, each followed by the end token."""
-    tokenizer = processor.tokenizer
     try:
-        text = f"{processor.image_token}{tokenizer.eos_token}" * len(images)
-        inputs = dict(processor(images=[images], text=[text], add_special_tokens=False, return_tensors="pt"))
+        text = f"{processor.image_token}{processor.tokenizer.eos_token}" * len(images)
+        return dict(processor(images=[images], text=[text], add_special_tokens=False, return_tensors="pt"))
     except Exception as error:
         raise InvalidInput(f"The model's processor refuses the images: {str(error).rstrip('.')}.") from error
+
+
+def _expanded(processor: Any, ids: list[int], mark: int, images: list[Any]) -> tuple[list[int], dict[str, Any]]:
+    tokenizer, inputs = processor.tokenizer, _processed(processor, images)
     made = inputs.pop("input_ids")[0]
     inputs.pop("attention_mask", None)
     ends = (made == tokenizer.eos_token_id).nonzero()[:, 0].tolist()
