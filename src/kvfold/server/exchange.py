@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from kvfold.hf.images.chat import encode_image_chat, image_faults
 from kvfold.server.bodies import Body
 from kvfold.server.problems import Problem
+from kvfold.server.safeguards import Review
 from kvfold.serving.requests import Delta, Event, Finished, Logprob, Request, Started, Usage
 from kvfold.text.chats import ChatFormat, check_fits
 from kvfold.text.conversation import Chat
@@ -70,6 +71,7 @@ class Exchange:
         self.requests: list[Request] = []
         self.message_starts: list[int] = []  # in the first request's prompt, where they can be told
         self.problem: Problem | None = None  # a refusal that the protocol reports in the stream
+        self.review: Review | None = None  # it has to judge the answer's calls before `closing`
         self.created = int(time.time())
         self._usages: dict[int, Usage] = {}
 

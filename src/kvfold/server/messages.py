@@ -12,6 +12,7 @@ from kvfold.errors import InvalidInput
 from kvfold.server import bodies
 from kvfold.server.bodies import Body, Count, Function, Many, Nested, Piece
 from kvfold.server.exchange import ChatExchange, Exchange, Json, ServedModel, arguments_text, new_id
+from kvfold.server.safeguards import Review, Safeguard
 from kvfold.serving.requests import Delta, Event
 from kvfold.text.attachments import as_document
 from kvfold.text.conversation import Chat, Effort, Message, opening_of
@@ -128,6 +129,11 @@ class _Message(Nested):
     role: Literal["user", "assistant", "system"]
     content: str | Many[_Block]
 
+    def texts(self) -> list[str]:
+        return (
+            [self.content] if isinstance(self.content, str) else [x.text for x in self.content if isinstance(x, _Text)]
+        )
+
     def translated(self, unseen: dict[str, Json]) -> Iterator[Message]:
         blocks = [] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, _ToolResult)]
@@ -192,7 +198,6 @@ class _CountBody(Body):
         "fallback_credit_token",
         "fallbacks",
         "inference_geo",
-        "safeguards",
         "server_timeout_minutes",
         "speed",
         "user_profile_id",
@@ -207,6 +212,7 @@ class _CountBody(Body):
     output_config: _Output = _Output()
     output_format: _Format | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    safeguards: Many[Safeguard] = []
 
     def chat(self) -> Chat:
         system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
@@ -273,10 +279,13 @@ class AnthropicMessage(ChatExchange):
         self.ask(body.chat(), max_new_tokens=body.max_tokens, stop=body.stop_sequences)
         self._id = new_id("msg_")
         self._blocks: list[Json] = []
+        if body.safeguards:
+            texts = (text for message in body.messages if message.role == "user" for text in message.texts())
+            self.review = Review(body.safeguards, texts, served, body.cache_salt)
 
     def opening(self) -> list[Json]:
         nothing_yet: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        return [{"type": "message_start", "message": self.whole() | nothing_yet}]
+        return [{"type": "message_start", "message": self._message() | nothing_yet}]
 
     def heartbeat(self) -> Json:
         return {"type": "ping"}
@@ -290,8 +299,11 @@ class AnthropicMessage(ChatExchange):
         return [*self._stop_block(), ending, {"type": "message_stop"}]
 
     def whole(self) -> Json:
+        return self._message() | self._ending()
+
+    def _message(self) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self.served.name}
-        return head | {"content": self._blocks, "usage": self._usage()} | self._ending()
+        return head | {"content": self._blocks, "usage": self._usage()}
 
     def _add(self, part: Part) -> Iterator[Json]:
         if isinstance(part, Text):
@@ -303,6 +315,8 @@ class AnthropicMessage(ChatExchange):
         else:
             yield from self._start_block({"type": "tool_use", "id": new_id("toolu_"), "name": part.name, "input": {}})
             self._blocks[-1]["input"] = part.arguments
+            if self.review:
+                self.review.calls[self._blocks[-1]["id"]] = part
             change = {"type": "input_json_delta", "partial_json": arguments_text(part)}
         yield {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": change}
 
@@ -328,7 +342,8 @@ class AnthropicMessage(ChatExchange):
             reason = "max_tokens" if self.usage.new_tokens >= self.body.max_tokens else "model_context_window_exceeded"
         else:
             reason = "stop_sequence" if sequence else "tool_use" if reply.calls else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": sequence}
+        verdicts = {"safeguard_results": self.review.results()} if self.review else {}
+        return {"stop_reason": reason, "stop_sequence": sequence, **verdicts}
 
     def _usage(self) -> Json:
         """In this protocol, reused tokens are not among the input tokens."""

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -22,6 +22,7 @@ from kvfold.server.problems import Problem, problem_of
 from kvfold.server.responses import Response
 from kvfold.server.tokenizing import Detokenize, Tokenize
 from kvfold.server.work import Work
+from kvfold.serving.requests import Event, Request
 
 PROTOCOLS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -79,14 +80,17 @@ class Service:
 
     async def answer(self, path: str, body: bytes, record: Record) -> Output:
         work, run = Work(self.engine, self._metrics, record), asyncio.get_running_loop().run_in_executor
-        is_streaming = False
+        is_streaming, judging = False, None
         try:
-            exchange = await run(self._lane(len(body)), self._prepare, path, body, work, record)
+            exchange = await run(lane := self._lane(len(body)), self._prepare, path, body, work, record)
             if _has_grammar(exchange):
                 await run(self._grammar_lane, work.submit, exchange.requests, exchange.body.stream)
             if not exchange.body.stream:
                 while not work.is_over:
                     await work.wait(None)
+                if exchange.review:
+                    await run(self._lane(work.held_entries * _ENTRY_BYTES), _take, exchange, work)
+                    await exchange.review.judge(partial(self._run_aside, lane))
                 whole = await run(self._lane(work.held_entries * _ENTRY_BYTES), _whole, exchange, work)
                 yield Head(200)
                 yield whole
@@ -99,7 +103,8 @@ class Service:
             yield Head(200, EVENT_STREAM)
             is_costly = any(request.logprobs is not None for request in exchange.requests)
             while True:
-                news = partial(_news, exchange, work, said, is_over := work.is_over)
+                is_over = work.is_over
+                news = partial(_news, exchange, work, said, is_over and not exchange.review)
                 data = await run(self._lane(work.held_entries * _ENTRY_BYTES), news) if is_costly else news()
                 if data or time.monotonic() - spoke_at >= HEARTBEAT_SECONDS:
                     yield data or stream_bytes(type(exchange), [exchange.heartbeat()])
@@ -107,6 +112,11 @@ class Service:
                 if is_over:
                     break
                 await work.wait(HEARTBEAT_SECONDS)
+            if exchange.review:
+                judging = asyncio.create_task(exchange.review.judge(partial(self._run_aside, lane)))
+                while not (await asyncio.wait([judging], timeout=HEARTBEAT_SECONDS))[0]:
+                    yield stream_bytes(type(exchange), [exchange.heartbeat()])
+                yield _news(exchange, work, said, True)
         except Exception as error:
             problem = problem_of(error)
             record.refuse(problem, error)
@@ -117,12 +127,24 @@ class Service:
                 yield encoded(problem.body(path))
         finally:
             work.cancel()
+            if judging:
+                judging.cancel()
 
     async def metrics(self) -> list[Metric]:
         return list(self._metrics.collect())
 
     def close(self, timeout: float | None = None) -> None:
         self.engine.close(timeout)
+
+    async def _run_aside(self, lane: ThreadPoolExecutor, request: Callable[[], Request]) -> list[Event]:
+        work = Work(self.engine, self._metrics, None)
+        try:
+            await asyncio.get_running_loop().run_in_executor(lane, lambda: work.submit([request()], False))
+            while not work.is_over:
+                await work.wait(None)
+            return [event for _, event in work.events()]
+        finally:
+            work.cancel()
 
     def _lane(self, size: int) -> ThreadPoolExecutor:
         return next(lane for largest, lane in self._lanes.items() if size <= largest)
@@ -157,9 +179,13 @@ def encoded(value: Json) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _whole(exchange: Exchange, work: Work) -> bytes:
+def _take(exchange: Exchange, work: Work) -> None:
     for index, event in work.events():
         exchange.take(index, event)
+
+
+def _whole(exchange: Exchange, work: Work) -> bytes:
+    _take(exchange, work)
     exchange.closing()
     return encoded(exchange.whole())
 

@@ -19,7 +19,8 @@ MAX_UNREAD_EVENTS = 256
 
 
 class Work:
-    def __init__(self, engine: Any, metrics: Metrics, record: Record) -> None:
+    def __init__(self, engine: Any, metrics: Metrics, record: Record | None) -> None:
+        """Work with no `record` is the server's own, and is not timed."""
         self.held_entries = 0
         self._engine, self._metrics, self._record, self._loop = engine, metrics, record, asyncio.get_running_loop()
         self._jobs: list[Any] = []
@@ -73,7 +74,8 @@ class Work:
     def _on_event(self, index: int, event: Event) -> None:
         if self._has_failed:
             return
-        self._count(index, event)
+        if self._record:
+            self._count(self._record, index, event)
         if isinstance(event, Delta) and not self._is_streamed:
             self.held_entries += 1 + (len(event.logprob.top) if event.logprob else 0)
             if self.held_entries > MAX_HELD_ENTRIES:
@@ -91,8 +93,8 @@ class Work:
             with suppress(RuntimeError):  # the loop has ended
                 self._loop.call_soon_threadsafe(self._news.set)
 
-    def _count(self, index: int, event: Event) -> None:
-        record, now = self._record, time.monotonic()
+    def _count(self, record: Record, index: int, event: Event) -> None:
+        now = time.monotonic()
         prompt, reused, new = record.usage or Usage(0, 0)
         if isinstance(event, Started):
             record.usage = Usage(prompt + event.usage.prompt_tokens, reused + event.usage.reused_tokens, new)
