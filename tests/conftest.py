@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import sys
@@ -31,6 +32,14 @@ def _fresh_models():
     """Asking for attentions or hidden states leaves transformers' hooks on a model, so no two files share one."""
     if models := sys.modules.get("models"):
         models.pair.cache_clear()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_libraries():
+    """A full collection would take half a second to walk their objects. Some tests unfreeze them again."""
+    if gc.get_freeze_count() < 10_000:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

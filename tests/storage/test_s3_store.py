@@ -3,7 +3,9 @@
 import json
 import os
 import time
+from functools import cache
 
+import botocore.session
 import fsspec
 import pytest
 import torch
@@ -17,10 +19,12 @@ from kvfold.storage.prefixes.locations import open_location
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 URL = "s3://caches/team"
+one_loader = cache(botocore.session.create_loader)  # or each client would parse the description of S3's API again
 
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
+    monkeypatch.setattr(botocore.session, "create_loader", one_loader)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     for name in list(os.environ):
