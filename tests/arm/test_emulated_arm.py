@@ -24,22 +24,20 @@ base_builds = pytest.mark.parametrize("name", ["neon", "portable"])
 linear_builds = pytest.mark.parametrize("name", ["neon_i8mm", "neon_dotprod", "neon", "portable"])
 WEIGHT_FORMATS = [torch.float32, torch.bfloat16, torch.float16, *LAYOUTS]  # in the order of `WeightFormat`
 COMPILER = "aarch64-linux-gnu-g++"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def driver(tmp_path_factory):
+def driver():
     if missing := [tool for tool in (COMPILER, "qemu-aarch64", "cmake") if not shutil.which(tool)]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{', '.join(missing)} not found")
-    folder = tmp_path_factory.mktemp("arm")
-    settings = f"CMAKE_CXX_COMPILER={COMPILER}", "CMAKE_CXX_FLAGS=-O1", "CMAKE_EXE_LINKER_FLAGS=-static"
-    for command in (["-S", Path(__file__).parent, "-B", folder, *(f"-D{s}" for s in settings)], ["--build", folder]):
-        done = subprocess.run(["cmake", *command], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    done = subprocess.run([ROOT / "scripts" / "build-arm"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
     def run(arguments, tensors, processor="max"):
         data = b"".join(x.contiguous().view(torch.uint8).numpy().tobytes() for x in tensors)
         output = subprocess.check_output(
-            ["qemu-aarch64", "-cpu", processor, folder / "driver", *map(str, arguments)], input=data
+            ["qemu-aarch64", "-cpu", processor, ROOT / "build" / "arm" / "driver", *map(str, arguments)], input=data
         )
         return torch.frombuffer(bytearray(output), dtype=torch.uint8)
 
