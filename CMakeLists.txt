@@ -22,7 +22,8 @@ include(csrc/builds.cmake)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/runtime.cpp
-  csrc/attention/bindings.cpp csrc/attention/call.cpp csrc/attention/schedule.cpp csrc/attention/step.cpp
+  csrc/attention/bindings.cpp csrc/attention/call.cpp csrc/attention/schedule.cpp
+  csrc/attention/sparse_schedule.cpp csrc/attention/step.cpp
   csrc/program/bindings.cpp csrc/program/experts.cpp csrc/program/mixing.cpp csrc/program/operations.cpp
   csrc/program/program.cpp csrc/program/stamp.cpp
   csrc/delta/bindings.cpp csrc/linear/bindings.cpp csrc/linear/schedule.cpp)

@@ -39,6 +39,7 @@ template <class T, int N> class Array {
   static Array optional(nb::handle array) { return array.is_none() ? Array() : Array(array); }
 
   bool is_valid() const { return bool(view_); }
+  bool is_writable() const { return !view_->readonly; }
   size_t shape(int axis) const { return view_->shape[axis]; }
   const T& operator()(size_t index) const { return static_cast<const T*>(view_->buf)[index]; }
   const T& operator()(size_t row, size_t column) const { return (*this)(row * shape(1) + column); }

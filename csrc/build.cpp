@@ -3,6 +3,7 @@
 
 #include "attention/append.h"
 #include "attention/attend.h"
+#include "attention/sparse.h"
 #include "attention/weigh.h"
 #include "delta/recurrence.h"
 #include "program/tokens.h"
@@ -14,7 +15,8 @@ namespace kvfold::KVFOLD_BUILD {
 
 extern const Build build;
 const Build build = {KVFOLD_NAME(KVFOLD_BUILD),
-                     {append, scratch_bytes, attend, merge, normalise, weigh},
+                     {append, scratch_bytes, attend, merge, normalise, weigh, bundle_scratch_bytes, cluster, uncluster,
+                      sparse_scratch_bytes, survey, attend_clusters},
                      {delta::scratch_bytes, delta::run},
                      {},  // linear/kernel.cpp has more builds than the rest, and runtime.cpp joins the two
                      {read_row, write_row, token::normalise, token::turn, token::gate, token::add, token::convolve,

@@ -44,20 +44,22 @@ class Accumulator {
     }
   }
 
+  // For a row that has this partial result elsewhere, beside which its first tokens here need not matter.
+  void follow(int row, float peak, float total) { peaks_[row] = peak, bars_[row] = bar_of(peak, total); }
+
   // Moves the outputs into the basis of `codec`. Integer codes are summed as they are stored,
   // unsigned, so their zero point comes off here, once.
   void start_run(Codec codec) {
-    if (codec == codec_) return;
-    for (int r = 0; r < rows_; ++r) {
+    for (int r = 0; r < rows_ && codec != codec_ && !is_clear_; ++r) {
       float* output = outputs_ + r * stride_;
       with_integer_codec(codec_, [&](auto traits) {
         const float offset = traits.kZero * sum_lanes(code_offsets_[r]);
-        for (int c = 0; c < width_; ++c) output[c] -= offset;
+        for (int c = 0; c < stride_; c += kLanes) store(output + c, load(output + c) - offset);
         code_offsets_[r] = Floats{};
-        unrotate(output, width_);
       });
-      if (is_integer(codec)) rotate(output, width_);
+      if (is_integer(codec) != is_integer(codec_)) is_integer(codec) ? rotate(output, width_) : unrotate(output, width_);
     }
+    is_clear_ = false;
     codec_ = codec;
   }
 
@@ -175,10 +177,8 @@ class Accumulator {
   }
 
   // A token matters from about a quarter of the row's total so far. A float's bits serve as its logarithm.
-  KVFOLD_INLINE void raise_bar(int row) {
-    const float total = sum_lanes(totals_[row]);
-    bars_[row] = peaks_[row] + (load<int32_t>(&total) * 0x1p-23f - 129);
-  }
+  static KVFOLD_INLINE float bar_of(float peak, float total) { return peak + (load<int32_t>(&total) * 0x1p-23f - 129); }
+  KVFOLD_INLINE void raise_bar(int row) { bars_[row] = greater(bars_[row], bar_of(peaks_[row], sum_lanes(totals_[row]))); }
 
   KVFOLD_INLINE void raise_peak(int row, float peak) {
     const Floats decay = exp2_lanes(splat(peaks_[row] - peak));
@@ -223,6 +223,7 @@ class Accumulator {
 
   const int rows_, width_, stride_;
   Codec codec_ = Codec::f32;
+  bool is_clear_ = true;  // zeros are the same in every basis
   float *outputs_, *peaks_, *bars_;
   Floats *totals_, *code_offsets_;
   Unpacked values_;
@@ -236,6 +237,28 @@ inline size_t scratch_bytes(const Softmax& softmax, int rows) {
   return arena.next + 64;
 }
 
+inline void attend_page(const Task& task, const Layout& layout, const Page& page, Scorer& scorer, Accumulator& accumulator) {
+  // The products fetch the next page's codes; its scales and centre come after those.
+  for (int at = layout.values.codes + layout.values.code_bytes; at < layout.page_bytes; at += 64)
+    __builtin_prefetch(page.next + at);
+  scorer.start_page(layout, page);
+  accumulator.start_page(layout, page);
+  const bool is_rough = is_narrow(layout.keys.codec) || is_narrow(layout.values.codec);
+  const auto matters = [&](int row, const float* logits) { return accumulator.matters(row, logits) && is_rough; };
+  const bool is_plain = task.rows >= kRowsToUnpack && scorer.is_plain(layout, page) && accumulator.is_plain();
+  if (is_plain) scorer.unpack(layout.keys, page), accumulator.unpack(layout.values, page);
+  for (int first = 0; first < task.rows; first += kTileRows) {
+    if (is_plain && scorer.sees_all(page, first)) {
+      scorer.score_plain(layout.keys, first);
+      bool is_added = false;
+      with_integer_codec(layout.values.codec, [&](auto traits) { is_added = accumulator.add_plain<decltype(traits)>(scorer, first, is_rough); });
+      if (is_added) continue;
+    }
+    const int count = lesser(kTileRows, task.rows - first);
+    if (scorer.score(layout, page, first, count, matters)) accumulator.add(layout, page, scorer, first, count);
+  }
+}
+
 inline void attend(const Softmax& softmax, const Task& task, void* scratch, float* partial) {
   Arena arena{reinterpret_cast<uintptr_t>(scratch)};
   Scorer scorer(softmax, task.rows, arena);
@@ -247,28 +270,7 @@ inline void attend(const Softmax& softmax, const Task& task, void* scratch, floa
         scorer.start_run(task, run);
         accumulator.start_run(run.layout->values.codec);
       },
-      [&](const Run& run, const Page& page) {
-        const Layout& layout = *run.layout;
-        // The products fetch the next page's codes; its scales and centre come after those.
-        for (int at = layout.values.codes + layout.values.code_bytes; at < layout.page_bytes; at += 64)
-          __builtin_prefetch(page.next + at);
-        scorer.start_page(layout, page);
-        accumulator.start_page(layout, page);
-        const bool is_rough = is_narrow(layout.keys.codec) || is_narrow(layout.values.codec);
-        const auto matters = [&](int row, const float* logits) { return accumulator.matters(row, logits) && is_rough; };
-        const bool is_plain = task.rows >= kRowsToUnpack && scorer.is_plain(layout, page) && accumulator.is_plain();
-        if (is_plain) scorer.unpack(layout.keys, page), accumulator.unpack(layout.values, page);
-        for (int first = 0; first < task.rows; first += kTileRows) {
-          if (is_plain && scorer.sees_all(page, first)) {
-            is_narrow(layout.keys.codec) ? scorer.score_plain<true>(layout.keys, first) : scorer.score_plain<false>(layout.keys, first);
-            bool is_added = false;
-            with_integer_codec(layout.values.codec, [&](auto traits) { is_added = accumulator.add_plain<decltype(traits)>(scorer, first, is_rough); });
-            if (is_added) continue;
-          }
-          const int count = lesser(kTileRows, task.rows - first);
-          if (scorer.score(layout, page, first, count, matters)) accumulator.add(layout, page, scorer, first, count);
-        }
-      });
+      [&](const Run& run, const Page& page) { attend_page(task, *run.layout, page, scorer, accumulator); });
   accumulator.write_partial(partial);
 }
 

@@ -122,6 +122,28 @@ void weigh(const nb::tuple& job, int64_t value_width, bool by_maximum, int64_t h
   jobs.call.weigh(by_maximum);
 }
 
+using PageBytes = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+Bundle first_bundle(const Pool& pool, const Pool& summary_pool, const PageBytes& pages, const PageBytes& summaries) {
+  check_bundles(pool.layout, summary_pool.layout);
+  require(pages.shape(0) == summaries.shape(0) * kBundlePages && pages.shape(1) == size_t(pool.layout.page_bytes) &&
+              summaries.shape(1) == size_t(summary_pool.layout.page_bytes) && (!pages.size() || (pages.data() && summaries.data())),
+          "each bundle needs its pages, and one of summaries");
+  return {&pool.layout, &summary_pool.layout, pages.data(), summaries.data()};
+}
+
+void cluster(const Pool& pool, const Pool& summary_pool, const PageBytes& pages, const PageBytes& summaries, bool latent) {
+  const Bundle first = first_bundle(pool, summary_pool, pages, summaries);
+  nb::gil_scoped_release unlocked;
+  run_clustering(first, summaries.shape(0), latent);
+}
+
+void uncluster(const Pool& pool, const Pool& summary_pool, const PageBytes& pages, const PageBytes& summaries) {
+  const Bundle first = first_bundle(pool, summary_pool, pages, summaries);
+  nb::gil_scoped_release unlocked;
+  run_unclustering(first, summaries.shape(0));
+}
+
 void append_layer(Step& step, int layer, const Input& keys, const Input& values) {
   Call call;
   nb::gil_scoped_release unlocked;
@@ -143,11 +165,12 @@ void attend_layer(Step& step, int layer, bool append, const Input& keys, const I
 void bind_attention(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def("__init__",
-           [](Pool* pool, int keys, int key_width, int values, int value_width, int page_tokens, int32_t pages, bool has_biases) {
+           [](Pool* pool, int keys, int key_width, int values, int value_width, int page_tokens, int32_t pages, bool has_biases,
+              bool summarises) {
              require(pages > 0, "a slab needs at least one page");
-             new (pool) Pool{checked_layout(keys, key_width, values, value_width, page_tokens, has_biases), pages};
+             new (pool) Pool{checked_layout(keys, key_width, values, value_width, page_tokens, has_biases, summarises), pages};
            },
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), "has_biases"_a = false)
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), "has_biases"_a = false, "summarises"_a = false)
       .def("set_slab", set_slab, "index"_a, "memory"_a.none())
       .def("close_slab", close_slab)
       .def_prop_ro("page_bytes", [](const Pool& pool) { return pool.layout.page_bytes; });
@@ -159,6 +182,8 @@ void bind_attention(nb::module_& module) {
       .def_ro("clipped", &Step::clipped);
   module.def("append", append, "pool"_a, "table"_a, "stored"_a, "keys"_a.noconvert(),
              "values"_a.noconvert(), "firsts"_a.none(), "counts"_a.none(), "scales"_a.none(), "centres"_a.none());
+  module.def("cluster", cluster, "pool"_a, "summary_pool"_a, "pages"_a.noconvert(), "summaries"_a.noconvert(), "latent"_a);
+  module.def("uncluster", uncluster, "pool"_a, "summary_pool"_a, "pages"_a.noconvert(), "summaries"_a.noconvert());
   module.def("weigh", weigh, "job"_a, "value_width"_a, "by_maximum"_a, "heads"_a, "latent"_a, "scale"_a, "softcap"_a,
              "window"_a, "sinks"_a.none());
   module.def("attend", attend, "jobs"_a, "heads"_a, "latent"_a, "scale"_a, "softcap"_a, "window"_a, "sinks"_a.none());

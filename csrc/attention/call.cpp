@@ -6,11 +6,19 @@
 
 namespace kvfold {
 
-Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens, bool has_biases) {
+Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens, bool has_biases,
+                      bool summarises) {
   for (int codec : {keys, values}) require(0 <= codec && codec < kCodecs, "unknown codec");
   for (int64_t width : {key_width, value_width}) require(0 < width && width <= kMaxWidth, "head size out of range");
   require(page_tokens == 16 || page_tokens == 64, "pages hold 16 or 64 tokens");
-  return make_layout(Codec(keys), int(key_width), Codec(values), int(value_width), page_tokens, has_biases);
+  return make_layout(Codec(keys), int(key_width), Codec(values), int(value_width), page_tokens, has_biases, summarises);
+}
+
+void check_bundles(const Layout& pages, const Layout& summaries) {
+  const auto is_plain = [](const Layout& x) { return x.page_tokens == kMaxPageTokens && x.biases < 0; };
+  require(is_plain(pages) && is_plain(summaries) && summaries.members >= 0 && summaries.keys.codec >= Codec::int8 &&
+              summaries.values.codec >= Codec::int8 && summaries.keys.width == pages.keys.width && summaries.values.width == pages.values.width,
+          "the summaries do not suit the pages");
 }
 
 int64_t count_at(const Counts& counts, size_t size, size_t index, int64_t fallback, int64_t limit) {
@@ -37,6 +45,12 @@ Span::Span(const nb::tuple& span)
       starts(Counts::optional(span[2])),
       stops(Counts(span[3])) {}
 
+ClusterSpan::ClusterSpan(const nb::tuple& span)
+    : pages(tuple_of(span[0], 5)), summaries(tuple_of(span[1], 5)), threshold(nb::cast<float>(span[2])), skipped(span[3]) {
+  check_bundles(pages.pool.layout, summaries.pool.layout);
+  require(skipped.shape(0) == pages.streams() && skipped.is_writable(), "each stream needs room for its skipped keys");
+}
+
 Call::Call(const Softmax& options, const float* sinks, size_t sink_count)
     : softmax_(options), sinks_(sinks), sink_count_(sink_count) {
   require(options.window >= 0 && options.window < (int64_t(1) << 48) && options.softcap >= 0 && std::isfinite(options.softcap),
@@ -58,12 +72,22 @@ void Call::set_heads(const Tokens& queries, int64_t heads, int64_t value_width) 
   softmax_.value_width = int32_t(value_width);
 }
 
-void Call::add_span(const Span& span, size_t stream) {
+void Call::add_span(const Span& span, size_t stream) { runs_.push_back(run_of(span, stream)); }
+
+void Call::add_clusters(const ClusterSpan& span, size_t stream) {
+  const Run run = run_of(span.pages, stream), summaries = run_of(span.summaries, stream);
+  require(!run.start && !summaries.start && 0 < run.stop && run.stop < (int64_t(1) << 32) && run.stop % kBundleTokens == 0 &&
+              run.stop == summaries.stop * kClusterTokens && !softmax_.window,
+          "clusters come in whole bundles, and with no window");
+  clusters_ = new (take<Clusters>(1)) Clusters{run, summaries, span.threshold, const_cast<float*>(&span.skipped(stream))};
+}
+
+Run Call::run_of(const Span& span, size_t stream) {
   check_widths(span.pool.layout, span.channels.is_valid());
   require(stream < span.streams(), "a page table needs one row for each KV head");
   const int64_t stop = count_at(span.stops, span.streams(), stream, 0, span.capacity());
   const int64_t start = count_at(span.starts, span.streams(), stream, 0, stop);
-  runs_.push_back({&span.pool.layout, resolve(span, stream, start, stop), start, stop, kept_channels(span, stream, key_width())});
+  return {&span.pool.layout, resolve(span, stream, start, stop), start, stop, kept_channels(span, stream, key_width())};
 }
 
 // The call's own tokens go into exact pages that last as long as it does.
@@ -86,8 +110,9 @@ int64_t Call::end_stream(Rows queries, Rows output, int64_t count, int64_t head)
   std::copy(runs_.begin(), runs_.end(), runs);
   int64_t tokens = 0;
   for (const Run& run : runs_) tokens += run.stop - run.start;
-  streams_.push_back({runs, int32_t(runs_.size()), tokens, count, queries, output, sinks_ ? sinks_ + head * group() : nullptr});
-  runs_.clear();
+  const float* sinks = sinks_ ? sinks_ + head * group() : nullptr;
+  (clusters_ ? sparse_streams_ : streams_).push_back({runs, int32_t(runs_.size()), tokens, count, queries, output, sinks, clusters_});
+  runs_.clear(), clusters_ = nullptr;
   return tokens;
 }
 
@@ -121,6 +146,7 @@ void Call::add_append(const Pages& pages, size_t stream, const Tokens& keys, con
 void Call::attend() {
   run_appends(appends_);
   if (!streams_.empty()) run_attention(softmax_, streams_);
+  if (!sparse_streams_.empty()) run_sparse_attention(softmax_, sparse_streams_);
 }
 
 void Call::weigh(bool by_maximum) {

@@ -16,7 +16,10 @@ using Sinks = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cp
 using Counts = Array<int64_t, 1>;
 using Table = Array<int32_t, 2>;
 
-Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens, bool has_biases = false);
+Layout checked_layout(int keys, int64_t key_width, int values, int64_t value_width, int page_tokens, bool has_biases = false,
+                      bool summarises = false);
+
+void check_bundles(const Layout& pages, const Layout& summaries);
 
 // Entry `index` of an optional array, checked against `limit`.
 int64_t count_at(const Counts& counts, size_t size, size_t index, int64_t fallback, int64_t limit);
@@ -69,6 +72,14 @@ struct Span : Pages {
   explicit Span(const nb::tuple& span);
 };
 
+// `kvfold.backends.base.ClusterSpan`.
+struct ClusterSpan {
+  Span pages, summaries;
+  float threshold;
+  Array<float, 1> skipped;
+  explicit ClusterSpan(const nb::tuple& span);
+};
+
 class Call {
  public:
   // `options` lacks the group and the widths, which `set_heads` adds. `sinks` has one for each query head, or is null.
@@ -78,6 +89,7 @@ class Call {
 
   // A stream is its runs, oldest first, and then its queries.
   void add_span(const Span& span, size_t stream);
+  void add_clusters(const ClusterSpan& span, size_t stream);
   void add_fresh(const Tokens& keys, const Tokens& values, int64_t entry, int64_t head, int64_t first, int64_t count);
   int64_t end_stream(Rows queries, Rows output, int64_t count, int64_t head);  // returns its tokens
 
@@ -94,6 +106,7 @@ class Call {
 
  private:
   template <class T> T* take(size_t count) { return static_cast<T*>(arena_.allocate(count * sizeof(T) + 1, 64)); }
+  Run run_of(const Span& span, size_t stream);
   uint8_t* const* resolve(const Pages& pages, size_t stream, int64_t start, int64_t stop);
   const int32_t* kept_channels(const Pages& pages, size_t stream, int64_t width);
   void check_widths(const Layout& layout, bool pruned) const;
@@ -104,7 +117,8 @@ class Call {
   size_t sink_count_;
   std::pmr::monotonic_buffer_resource arena_{32 << 10};
   std::vector<Run> runs_;  // of the stream that is being added
-  std::vector<Stream> streams_;
+  const Clusters* clusters_ = nullptr;  // likewise
+  std::vector<Stream> streams_, sparse_streams_;
   std::vector<Append> appends_;
 };
 

@@ -31,22 +31,27 @@ template <class T> KVFOLD_INLINE void butterflies(T* x, int size, int first_span
 
 inline void hadamard(Floats* x, int size) { butterflies(x, size, 1); }
 
-inline void hadamard(float* x, int size) {
-  if (size < kLanes) return butterflies(x, size, 1);
-  Floats vectors[kMaxWidth / kLanes];
-  for (int v = 0; v < size / kLanes; ++v) {
+// With a size that is known when it is compiled, the vectors stay in registers.
+template <int kSize = 0> KVFOLD_INLINE void hadamard_of_vectors(float* x, int size) {
+  const int count = (kSize ? kSize : size) / kLanes;
+  Floats vectors[(kSize ? kSize : kMaxWidth) / kLanes];
+  for (int v = 0; v < count; ++v) {
     Floats lanes = load(x + v * kLanes);
     KVFOLD_UNROLL
     for (int span = 1; span < kLanes; span *= 2) {
-      Floats partner;
-      KVFOLD_UNROLL
-      for (int i = 0; i < kLanes; ++i) partner[i] = lanes[i ^ span];
+      const Floats partner = swap_lanes(lanes, span);
       lanes = (lane_numbers() & span) == 0 ? lanes + partner : partner - lanes;
     }
     vectors[v] = lanes;
   }
-  butterflies(vectors, size / kLanes, 1);
-  memcpy(x, vectors, 4 * size);
+  butterflies(vectors, count, 1);
+  for (int v = 0; v < count; ++v) store(x + v * kLanes, vectors[v]);
+}
+
+inline void hadamard(float* x, int size) {
+  if (size == 64) return hadamard_of_vectors<64>(x, size);
+  if (size == 128) return hadamard_of_vectors<128>(x, size);
+  size < kLanes ? butterflies(x, size, 1) : hadamard_of_vectors(x, size);
 }
 
 template <class T> KVFOLD_INLINE void flip_and_normalise(T* x, int size) {

@@ -19,15 +19,6 @@ int rows_per_task(const Softmax& softmax) {
 // sizes, so that streams with a common prefix are cut alike.
 int64_t tokens_per_task(int64_t tokens) { return tokens < 3000 ? 512 : tokens < 6000 ? 1024 : tokens < 24000 ? 2048 : 4096; }
 
-// Up to `block_rows` rows from `first`, over all the tokens that any of them sees.
-Task whole_task(const Softmax& softmax, const Stream& stream, int64_t first, int block_rows) {
-  const int count = int(std::min<int64_t>(block_rows, stream.queries * softmax.group - first));
-  const int64_t past = stream.tokens - stream.queries;
-  const int64_t oldest = softmax.window ? past + first / softmax.group + 1 - softmax.window : 0;
-  const int64_t end = past + (first + count - 1) / softmax.group + 1;
-  return {&stream, first, count, std::max<int64_t>(0, oldest), std::max<int64_t>(0, end), nullptr};
-}
-
 // The tasks that cover the same rows. Whichever finishes last merges them.
 struct Split {
   int64_t partials;  // offset, in floats
@@ -93,7 +84,15 @@ std::vector<Joint> join_tasks(const Softmax& softmax, const std::vector<Planned>
 
 }  // namespace
 
-Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens, bool has_biases) {
+Task whole_task(const Softmax& softmax, const Stream& stream, int64_t first, int block_rows) {
+  const int count = int(std::min<int64_t>(block_rows, stream.queries * softmax.group - first));
+  const int64_t past = stream.tokens - stream.queries;
+  const int64_t oldest = softmax.window ? past + first / softmax.group + 1 - softmax.window : 0;
+  const int64_t end = past + (first + count - 1) / softmax.group + 1;
+  return {&stream, first, count, std::max<int64_t>(0, oldest), std::max<int64_t>(0, end), nullptr};
+}
+
+Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int page_tokens, bool has_biases, bool summarises) {
   auto is_integer = [](Codec codec) { return codec >= Codec::int8; };
   int size = 0;
   auto take = [&](bool wanted, int bytes, int step) {
@@ -114,6 +113,9 @@ Layout make_layout(Codec keys, int key_width, Codec values, int value_width, int
   for (Plane* p : {&layout.keys, &layout.values})
     p->page_scale = take(p->codec == Codec::e4m3 || p->codec == Codec::e5m2, 4, 4);
   layout.biases = take(has_biases, 2 * page_tokens, 4);
+  layout.members = take(summarises, 2 * kBundleTokens, 4);
+  layout.spreads = take(summarises, 4 * page_tokens, 4);
+  layout.profile = take(summarises, (key_width + value_width + 15) / 16 * 64, 4);
   layout.page_tokens = page_tokens;
   layout.page_bytes = (size + 63) / 64 * 64;
   return layout;

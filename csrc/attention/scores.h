@@ -18,6 +18,13 @@ struct Arena {
   }
 };
 
+// For a page of keys that come from many pages: each one's page in its bundle, and the [rows, kBundlePages] logits of
+// that bundle's centres.
+struct MixedCentres {
+  Ints pages[kPageVectors];
+  const float* logits[kPageVectors];
+};
+
 // The slots [begin, end) of a page. Slot s is the stream's token `origin + s`.
 struct Page {
   const uint8_t* bytes;
@@ -25,6 +32,7 @@ struct Page {
   int begin, end;
   int64_t origin;
   const uint8_t* parts[kPagesAhead];  // the last part of the next page's codes, the one before of the page after, and so on
+  const MixedCentres* centres = nullptr;
 
   // The first rows fetch ahead.
   const uint8_t* const* to_fetch(int first_row, int rows) const { return first_row && rows == kTileRows ? nullptr : parts; }
@@ -116,15 +124,7 @@ class Scorer {
   KVFOLD_INLINE void start_page(const Layout& layout, const Page& page) {
     const Plane& keys = layout.keys;
     load_scales(keys, page, scales_, centred_);
-    if (keys.centre >= 0) {
-      const uint8_t* from = page.bytes + keys.centre;
-      const int width = keys.width;
-      int c = 0;
-      for (; c + 4 * kLanes <= width; c += 4 * kLanes)
-        KVFOLD_UNROLL for (int v = 0; v < 4; ++v) centre_[c / kLanes + v] = from_bf16(load<Halves>(from + 2 * (c + v * kLanes)));
-      for (; c < round_up(width, 2 * kLanes); c += kLanes)
-        centre_[c / kLanes] = c < width ? lane_numbers() < width - c ? from_bf16(load<Halves>(from + 2 * c)) : Floats{} : Floats{};
-    }
+    if (keys.centre >= 0 && !(mixed_ = page.centres)) load_centre(keys, page.bytes, centre_);
     if ((has_biases_ = layout.biases >= 0))
       for (int t = 0; t < page.end; t += kLanes) biases_[t / kLanes] = F16::decode(page.bytes + layout.biases + 2 * t) * kLog2e;
     if (softmax_.latent) score_latents(layout, page);
@@ -146,7 +146,7 @@ class Scorer {
     const Plane& keys = layout.keys;
     const bool integer = is_integer(keys.codec);
     const void* queries = integer ? static_cast<void*>(rounded_ + first) : queries_ + first;
-    if (integer) score_centre(keys, first, count);
+    if (integer && !mixed_) score_centre(keys, first, count);
     Product p{page.bytes + keys.codes, layout.page_tokens, page.end, 0, keys.width, queries,
               sums_[0], kMaxPageTokens, nullptr, page.to_fetch(first, count), keys.codes / kPagesAhead};
     product(keys.codec, count, p);
@@ -183,17 +183,47 @@ class Scorer {
   }
 
   // As `score` before anything matters, for such rows and an unpacked page.
-  template <bool kIsNarrow> __attribute__((noinline)) void score_plain(const Plane& keys, int first) {
-    score_centre(keys, first, kTileRows);
+  template <bool kIsNarrow, bool kIsMixed> __attribute__((noinline)) void score_plain(const Plane& keys, int first) {
+    if (!kIsMixed) score_centre(keys, first, kTileRows);
     const float *units = units_ + first, *zero_points = zero_points_ + 2 * first;
     for (int lane = 0; lane < kMaxPageTokens; lane += kTileLanes)
       keys_.multiply<kIsNarrow>(rounded_ + first, lane, [&](int r, unsigned t, Floats sums) __attribute__((always_inline)) {
-        *reinterpret_cast<Floats*>(logits[r] + t) = integer_logits(sums, t / kLanes, offsets_[r], units[r], zero_points[2 * r]);
+        const Floats offset = kIsMixed ? mixed_logits(first + r, t / kLanes) : splat(offsets_[r]);
+        *reinterpret_cast<Floats*>(logits[r] + t) = integer_logits(sums, t / kLanes, offset, units[r], zero_points[2 * r]);
       });
+  }
+
+  KVFOLD_INLINE void score_plain(const Plane& keys, int first) {
+    if (mixed_) is_narrow(keys.codec) ? score_plain<true, true>(keys, first) : score_plain<false, true>(keys, first);
+    else is_narrow(keys.codec) ? score_plain<true, false>(keys, first) : score_plain<false, false>(keys, first);
+  }
+
+  // Writes [rows, kBundlePages], for `MixedCentres`.
+  void score_centres(const Plane& keys, const uint8_t* const* pages, float* to) {
+    for (int page = 0; page < kBundlePages; page += 4) {
+      Floats centres[4][kMaxWidth / kLanes];
+      for (int i = 0; i < 4; ++i) load_centre(keys, pages[page + i], centres[i]);
+      for (int r = 0; r < rows_; ++r) {
+        Floats sums[4] = {};
+        for (int c = 0; c < keys.width; c += kLanes)
+          KVFOLD_UNROLL for (int i = 0; i < 4; ++i) sums[i] = fused(load(queries_[r] + c), centres[i][c / kLanes], sums[i]);
+        store(to + r * kBundlePages + page, reduce_four(sums, [](auto a, auto b) { return a + b; }));
+      }
+    }
   }
 
  private:
   static constexpr float kFiner = 254;
+
+  static KVFOLD_INLINE void load_centre(const Plane& keys, const uint8_t* page, Floats* centre) {
+    const uint8_t* from = page + keys.centre;
+    const int width = keys.width;
+    int c = 0;
+    for (; c + 4 * kLanes <= width; c += 4 * kLanes)
+      KVFOLD_UNROLL for (int v = 0; v < 4; ++v) centre[c / kLanes + v] = from_bf16(load<Halves>(from + 2 * (c + v * kLanes)));
+    for (; c < round_up(width, 2 * kLanes); c += kLanes)
+      centre[c / kLanes] = c < width ? lane_numbers() < width - c ? from_bf16(load<Halves>(from + 2 * c)) : Floats{} : Floats{};
+  }
 
   template <class C> void round_query(const Plane& keys, int r) {
     float* query = queries_[r];
@@ -232,8 +262,10 @@ class Scorer {
     store(offsets_, reduce_four(sums, [](auto a, auto b) { return a + b; }));
   }
 
-  KVFOLD_INLINE Floats integer_logits(Floats sums, int v, float offset, float unit, float zero_point) const {
-    return fused(centred_[v], splat(offset), fused(sums, splat(unit), splat(zero_point)) * scales_[v]);
+  KVFOLD_INLINE Floats mixed_logits(int row, int v) const { return look_up_floats(mixed_->logits[v] + row * kBundlePages, mixed_->pages[v]); }
+
+  KVFOLD_INLINE Floats integer_logits(Floats sums, int v, Floats offset, float unit, float zero_point) const {
+    return fused(centred_[v], offset, fused(sums, splat(unit), splat(zero_point)) * scales_[v]);
   }
 
   KVFOLD_INLINE void finish_row(const Plane& keys, const Page& page, int row, int r, float zero_point) {
@@ -243,7 +275,8 @@ class Scorer {
     if (is_integer(keys.codec)) {
       const float offset = offsets_[r], unit = units_[row];
       KVFOLD_UNROLL
-      for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, integer_logits(load(sum + v * kLanes), v, offset, unit, zero_point));
+      for (int v = 0; v < kPageVectors; ++v)
+        store(logit + v * kLanes, integer_logits(load(sum + v * kLanes), v, mixed_ ? mixed_logits(row, v) : splat(offset), unit, zero_point));
     } else {
       KVFOLD_UNROLL
       for (int v = 0; v < kPageVectors; ++v) store(logit + v * kLanes, load(sum + v * kLanes) * scales_[v]);
@@ -305,6 +338,7 @@ class Scorer {
   int64_t* limits_;
   Unpacked keys_;
   bool has_biases_ = false;
+  const MixedCentres* mixed_ = nullptr;
   Floats scales_[kPageVectors] = {}, centred_[kPageVectors] = {}, biases_[kPageVectors] = {}, centre_[kMaxWidth / kLanes];
   alignas(64) float sums_[kTileRows][kMaxPageTokens] = {}, offsets_[kTileRows] = {};
 };

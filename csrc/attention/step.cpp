@@ -44,8 +44,8 @@ Step::Slots::Slots(const nb::tuple& slots)
 Step::Step(const std::vector<int64_t>& token_counts, const nb::list& rows) : counts(token_counts), clipped(counts.size()) {
   rows_.reserve(rows.size());
   for (nb::handle given : rows) {
-    const nb::tuple parts = tuple_of(given, 5);
-    Row& row = rows_.emplace_back(Row{nb::cast<size_t>(parts[0]), nb::cast<std::vector<int>>(parts[1]), {}, {}, {}});
+    const nb::tuple parts = tuple_of(given, 6);
+    Row& row = rows_.emplace_back(Row{nb::cast<size_t>(parts[0]), nb::cast<std::vector<int>>(parts[1]), {}, {}, {}, {}});
     require(row.row < counts.size(), "a row is out of range");
     for (nb::handle span : nb::cast<nb::list>(parts[2])) row.spans.emplace_back(tuple_of(span, 5));
     for (nb::handle each : nb::cast<nb::list>(parts[3])) {
@@ -57,6 +57,7 @@ Step::Step(const std::vector<int64_t>& token_counts, const nb::list& rows) : cou
       for (nb::handle span : nb::cast<nb::list>(spans)) own.emplace_back(tuple_of(span, 5));
     }
     require(row.later.empty() || int64_t(row.later.size()) == counts[row.row] - 1, "each later token needs its spans");
+    if (!parts[5].is_none()) row.clusters.emplace(tuple_of(parts[5], 4));
   }
 }
 
@@ -87,12 +88,14 @@ void Step::run(Call& call, int layer, const Tokens& keys, const Tokens& values, 
         require(unasked >= 0, "a token count is out of range");
         for (int64_t i = unasked; i < counts[row.row]; ++i) {
           for (const Span& span : i ? row.later[i - 1] : row.spans) call.add_span(span, stream);
+          if (row.clusters) call.add_clusters(*row.clusters, stream);
           call.add_fresh(keys, values, entry, head, first + i, 1);
           call.end_stream(asking->queries.at(at, head * call.group(), token + i - unasked),
                           asking->output.at(at, head * call.group(), token + i - unasked), 1, head);
         }
       } else if (asking && asked[row.row]) {
         for (const Span& span : row.spans) call.add_span(span, stream);
+        if (row.clusters) call.add_clusters(*row.clusters, stream);
         call.add_fresh(keys, values, entry, head, first, counts[row.row]);
         const auto [at, token] = queries[row.row];
         call.end_stream(asking->queries.at(at, head * call.group(), token), asking->output.at(at, head * call.group(), token),

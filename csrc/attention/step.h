@@ -1,6 +1,8 @@
 // A step's plan, `kvfold.backends.base.Plan`. It is read once, and then each layer is one call.
 #pragma once
 
+#include <optional>
+
 #include "call.h"
 
 namespace kvfold {
@@ -34,6 +36,7 @@ class Step {
     std::vector<Span> spans;
     std::vector<Slots> slots;
     std::vector<std::vector<Span>> later;
+    std::optional<ClusterSpan> clusters;
   };
   std::vector<Row> rows_;
 };

@@ -290,6 +290,28 @@ template <class Join> KVFOLD_INLINE Four reduce_four(const Floats (&x)[4], Join 
 #endif
 }
 
+// A bit for each lane of the result of a comparison.
+KVFOLD_INLINE uint32_t lane_bits(Ints x) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)x);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)x);
+#else
+  return (x[0] & 1) | (x[1] & 2) | (x[2] & 4) | (x[3] & 8);
+#endif
+}
+
+// Lane i gets lane i ^ span.
+KVFOLD_INLINE Floats swap_lanes(Floats x, int span) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)(lane_numbers() ^ span), x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, (__m256i)(lane_numbers() ^ span));
+#else
+  return Floats{x[span], x[1 ^ span], x[2 ^ span], x[3 ^ span]};
+#endif
+}
+
 // Puts every sixteen bytes in the given order.
 KVFOLD_INLINE Words shuffle_bytes(Words x, const uint8_t (&order)[16]) {
 #if defined(__AVX512F__)
@@ -316,6 +338,17 @@ KVFOLD_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words x) {
   uint8_t order[16];
   store(order, x);
   return shuffle_bytes(load<Words>(table), order);
+#endif
+}
+
+// Each lane, which is below 16, becomes that entry of the table.
+KVFOLD_INLINE Floats look_up_floats(const float* table, Ints x) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)x, load(table));
+#elif defined(__AVX2__)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (__m256i)x), _mm256_permutevar8x32_ps(load(table + 8), (__m256i)x), (__m256)(x << 28));
+#else
+  return Floats{table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
 #endif
 }
 

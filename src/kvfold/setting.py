@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvfold.cache.options import SPARSE_KEEPS_ALL, SPARSE_THRESHOLD, sparse_threshold
 from kvfold.errors import InvalidInput
 from kvfold.formats import Format, parse_format
 from kvfold.policies import POLICIES, Policy, ReplayPolicy, ThinK
@@ -19,10 +20,13 @@ class Setting:
     adaptive: bool = False
     prune: float | None = None
     latent: str | None = None
+    sparse: float | None = None  # the threshold
 
     def __post_init__(self) -> None:
         if self.evict is None and (self.compression_ratio is not None or self.budget is not None or self.adaptive):
             raise InvalidInput("--compression-ratio, --budget and --adaptive need a policy. Name one with --evict.")
+        if self.sparse is not None and (self.evict or self.prune):
+            raise InvalidInput(SPARSE_KEEPS_ALL)
         self.cache_options(None)
 
     @staticmethod
@@ -33,8 +37,10 @@ class Setting:
         for part in filter(None, map(str.strip, text.split("+"))):
             name, colon, amount = part.lower().partition(":")
             try:
-                if not colon:
-                    new: dict[str, Any] = {"adaptive": True} if name == "adaptive" else {"format": name}
+                if name == "sparse":
+                    new: dict[str, Any] = {"sparse": float(amount) if colon else SPARSE_THRESHOLD}
+                elif not colon:
+                    new = {"adaptive": True} if name == "adaptive" else {"format": name}
                 elif name == "think":
                     new = {"prune": float(amount)}
                 else:
@@ -53,6 +59,7 @@ class Setting:
             self.evict and f"{self.evict.lower()}:{self.budget or self.compression_ratio}",
             self.adaptive and "adaptive",
             self.prune and f"think:{self.prune}",
+            self.sparse is not None and ("sparse" if self.sparse == SPARSE_THRESHOLD else f"sparse:{self.sparse}"),
             self.latent and f"latent:{self.latent}",
         ]
         return "+".join(str(part) for part in parts if part)
@@ -63,7 +70,8 @@ class Setting:
         format: Format = (keys.strip(), values.strip()) if comma else keys
         parse_format(format)
         prune = None if self.prune is None else ThinK(self.prune)
-        return {"format": format, "evict": self._policy(tokenizer), "prune": prune, "latent": self.latent}
+        evict, sparse = self._policy(tokenizer), sparse_threshold(self.sparse)
+        return {"format": format, "evict": evict, "prune": prune, "latent": self.latent, "sparse": sparse}
 
     def _policy(self, tokenizer: Any) -> Policy | None:
         if self.evict is None:

@@ -153,6 +153,14 @@ def test_projected_bytes_are_near_the_real_ones(family, spec, length):
     assert 0.98 <= peak / real.peak_nbytes <= 1.35
 
 
+def test_a_sparse_setting_shows_what_it_read_and_counts_its_summaries():
+    long, setting = bench(count=1, tokens=1300), Setting.parse("int8+sparse:2")
+    plain, sparse = (long.measure(x) for x in (Setting("int8"), setting))
+    assert 0.2 < sparse.read_fraction < plain.read_fraction == 1
+    real = long.read(setting, prompt(3500).tolist()).nbytes
+    assert Sizer(bench()).project(setting, 3500)[0] == pytest.approx(real, rel=0.02)
+
+
 def test_the_best_setting_keeps_the_keys_and_then_has_the_lowest_kl():
     exact = Measurement("exact", 1, 0.0, 1.0, 1.0, [True, False], [True, False], 1.0, 0, 100)
     results = [

@@ -43,6 +43,15 @@ class Span(NamedTuple):
     channels: Ids | None = None  # [streams, key width]: the query channels that narrow keys match
 
 
+class ClusterSpan(NamedTuple):
+    """Whole bundles, as many in each stream, that every query sees beside its spans. It reads only some of them."""
+
+    pages: Span
+    summaries: Span
+    threshold: float
+    skipped: NDArray[np.float32]  # [streams]: attention writes how many keys a query did not read, on average
+
+
 class AttentionJob(NamedTuple):
     """Queries over the spans' tokens and then the fresh ones. The queries are the last of those tokens."""
 
@@ -53,6 +62,7 @@ class AttentionJob(NamedTuple):
     keys: Tensor | None = None
     values: Tensor | None = None
     counts: Counts | None = None  # [rows], of the fresh tokens
+    clusters: ClusterSpan | None = None  # only the torch backend takes them here, and not just in a plan
 
 
 class Softmax(NamedTuple):
@@ -92,6 +102,7 @@ class RowPlan(NamedTuple):
     # If given, each token sees only itself exactly. These are the spans of the second token and of those after it,
     # which hold the earlier ones as they were just stored. Only the cpu backend takes them.
     later: tuple[list[Span], ...] = ()
+    clusters: ClusterSpan | None = None
 
 
 class Plan(NamedTuple):
@@ -120,6 +131,7 @@ class PreparedStep(Protocol):
 class Backend(Protocol):
     name: str
     runs_ahead: bool  # its steps never wait for the device, so they can be traced
+    has_sparse: bool  # it reads clusters
 
     @property
     def interpreter(self) -> Interpreter | None:
@@ -135,6 +147,11 @@ class Backend(Protocol):
     def weigh(self, job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
         """Fills `job.output`, float32 zeros [rows, heads, 1, tokens], with each token's attention weights,
         summed or maximised over the real queries and their group."""
+
+    def cluster(self, memory: Memory, summary_memory: Memory, pages: Tensor, summaries: Tensor, latent: bool) -> None:
+        """As `formats.clusters.cluster`, on copies of pages of those memories."""
+
+    def uncluster(self, memory: Memory, summary_memory: Memory, pages: Tensor, summaries: Tensor) -> None: ...
 
     def prepare(self, plan: Plan) -> PreparedStep: ...
 

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.backends.base import Slots, Span
+from kvfold.cache.clusters import NEAR_TOKENS, Clusters, bundles_for
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.segment import Segment, decode_span, span_biases
 from kvfold.cache.spec import LayerSpec
 from kvfold.errors import InvalidInput
+from kvfold.formats import BUNDLE_PAGES, BUNDLE_TOKENS, SMALL_PAGE_TOKENS
 from kvfold.pages import Counts, Ids, PageTable
 
 
@@ -66,6 +68,7 @@ class History(NamedTuple):
 
     `lead` holds the first tokens at high precision and `body` all the rest in the layer's format. `recent` repeats
     the end of the body at high precision and is read in its place, so that no token is ever quantised twice.
+    Under sparse attention, `clusters` take over the start of the body.
     """
 
     spec: LayerSpec
@@ -76,6 +79,7 @@ class History(NamedTuple):
     tokens: int = 0  # so far, held or not
     records: Records = Records()
     turn: Turn | None = None
+    clusters: Clusters | None = None
 
     @staticmethod
     def empty(spec: LayerSpec, layers: tuple[int, ...]) -> "History":
@@ -95,6 +99,7 @@ class History(NamedTuple):
             recent=Segment.stack([part.recent for part in parts]),
             records=Records.stack([part.records for part in parts], some.spec.geometry.heads),
             turn=Turn(Segment.stack([turn.recent for turn in turns]), turns[0].tokens) if has_turn else None,
+            clusters=some.clusters and Clusters.stack([part.clusters for part in parts if part.clusters]),
         )
 
     def streams_of(self, layer: int) -> slice:
@@ -107,7 +112,8 @@ class History(NamedTuple):
         streams = self.streams_of(layer)
         lead, body, recent = (segment.select(streams) for segment in (self.lead, self.body, self.recent))
         turn = self.turn and Turn(self.turn.recent.select(streams), self.turn.tokens)
-        return History(self.spec, (layer,), lead, body, recent, self.tokens, self.records.select(streams), turn)
+        records, clusters = self.records.select(streams), self.clusters and self.clusters.select(streams)
+        return History(self.spec, (layer,), lead, body, recent, self.tokens, records, turn, clusters)
 
     def with_records(self, **changes: Any) -> "History":
         return self._replace(records=self.records._replace(**changes))
@@ -115,7 +121,62 @@ class History(NamedTuple):
     @property
     def held(self) -> Counts:
         """[streams]"""
-        return self.lead.lengths + self.body.lengths
+        return self.lead.lengths + self.body.lengths + self.clustered
+
+    @property
+    def clustered(self) -> int:
+        """The tokens of each stream that are in clusters."""
+        return self.clusters.tokens if self.clusters else 0
+
+    @property
+    def until_next_bundle(self) -> int:
+        """How many more tokens make it cluster another."""
+        tokens = self.clustered + self.body.longest
+        return (bundles_for(tokens) + 1) * BUNDLE_TOKENS + NEAR_TOKENS - tokens
+
+    def summary_bytes(self, tokens: int) -> int:
+        """What sparse attention would add to a history of so many."""
+        pool, bundles = self.spec.summaries, bundles_for(tokens - self.spec.lead_tokens)
+        return len(self.held) * bundles * pool.allocator.page_bytes if pool else 0
+
+    @property
+    def body_ids(self) -> Ids:
+        """[streams, n]: the pages of the clusters, and then of the body."""
+        ids = self.body.table.ids
+        return np.concatenate([self.clusters.pages.table.ids, ids], 1) if self.clusters else ids
+
+    def arranged(self, new_tokens: int = 0, made: dict[bytes, Clusters] | None = None) -> "History":
+        """With the clusters that its length calls for, which a step needs.
+
+        The last `new_tokens` are in no other history, and so are clustered where they lie. `made` remembers bundles
+        for other histories that share them.
+        """
+        if self.spec.summaries is None:
+            return self
+        tokens, had = self.clustered + self.body.longest, self.clusters.bundles if self.clusters else 0
+        if (wanted := bundles_for(tokens)) <= had:
+            return self._with_bundles(wanted)
+        parts, made, unfilled = [self.clusters] if self.clusters else [], {} if made is None else made, []
+        for bundle in range(had, wanted):
+            ids = self.body.table.ids[:, (bundle - had) * BUNDLE_PAGES :][:, :BUNDLE_PAGES].copy()
+            if (name := ids.tobytes()) not in made:
+                is_new = bundle * BUNDLE_TOKENS >= tokens - new_tokens
+                pages = self.body.listing(ids, np.full(len(ids), BUNDLE_TOKENS)) if is_new else None
+                made[name] = Clusters.blank(self.spec, len(ids), pages)
+                unfilled.append((made[name], ids))
+            parts.append(made[name])
+        for part, ids in unfilled:  # only now, so that this history is still whole if there was no room
+            part.fill(ids, self.spec.latent)
+        body, recent = self.body.keep_last(tokens - wanted * BUNDLE_TOKENS), self.recent
+        recent = recent.keep_last(NEAR_TOKENS - SMALL_PAGE_TOKENS)  # spare ones could reach into the clusters
+        return self._replace(clusters=Clusters.chain(parts), body=body, recent=recent)
+
+    def _with_bundles(self, count: int) -> "History":
+        """The later ones go back to the body."""
+        if (clusters := self.clusters) is None or clusters.bundles == count:
+            return self
+        body = Segment.chain([*map(clusters.restored, range(count, clusters.bundles)), self.body])
+        return self._replace(clusters=clusters.truncate(count * BUNDLE_TOKENS), body=body)
 
     def dense_positions(self) -> NDArray[np.int32]:
         """[streams, n]: each held token's place in its sequence, padded with -1."""
@@ -152,10 +213,12 @@ class History(NamedTuple):
         return self._replace(spec=spec, lead=lead, body=self.body.in_pool(spec.body), recent=recent, turn=turn)
 
     def tables(self) -> list[PageTable]:
-        return [self.lead.table, self.body.table, self.recent.table, *([self.turn.recent.table] if self.turn else [])]
+        segments = [self.lead, self.body, self.recent, *([self.turn.recent] if self.turn else [])]
+        segments += (self.clusters.pages, self.clusters.summaries) if self.clusters else ()
+        return [segment.table for segment in segments]
 
     def spans(self) -> list[Span]:
-        """What attention reads, oldest first."""
+        """What attention reads beside any clusters, oldest first."""
         spans = [self.lead.span()] if self.lead.longest else []
         if self.recent.longest:
             older = np.maximum(self.body.lengths - self.recent.lengths, 0)
@@ -211,7 +274,8 @@ class History(NamedTuple):
             slots.append(Slots(spec.body.memory, body.table.ids, stored, leading, count, *options))
             if keep and lead.longest and body.longest >= keep:
                 lead, slots = lead.truncate(lead.lengths * 0), slots[bool(leading) :]
-        return History(spec, self.layers, lead, body, recent, self.tokens + count, records, self.turn), slots
+        tokens = self.tokens + count
+        return History(spec, self.layers, lead, body, recent, tokens, records, self.turn, self.clusters), slots
 
     def trim(self) -> "History":
         """Without the spare pages."""
@@ -237,10 +301,12 @@ class History(NamedTuple):
         records, removed = self.records, np.full(len(self.body.lengths), self.tokens - tokens)
         if records.positions is not None:
             removed = (self.dense_positions() >= tokens).sum(1)
-        past_body = np.maximum(removed - self.body.lengths, 0)
+        past_body, clusters = np.maximum(removed - self.body.lengths, 0), self.clusters
+        if clusters and (cut := min(int(past_body[0]), clusters.tokens)):
+            past_body, clusters = past_body - cut, clusters.truncate(clusters.tokens - cut)
         lead, body, recent = (
-            segment.truncate(np.maximum(segment.lengths - cut, 0))
-            for segment, cut in ((self.lead, past_body), (self.body, removed), (self.recent, removed))
+            segment.truncate(np.maximum(segment.lengths - count, 0))
+            for segment, count in ((self.lead, past_body), (self.body, removed), (self.recent, removed))
         )
         positions, attention = (
             x and x.truncate(lead.lengths + body.lengths) for x in (records.positions, records.attention)
@@ -249,13 +315,13 @@ class History(NamedTuple):
         if turn and turn.tokens == tokens:
             recent, turn = turn.recent, None
         records = records._replace(positions=positions, attention=attention)
-        return History(self.spec, self.layers, lead, body, recent, tokens, records, turn)
+        return History(self.spec, self.layers, lead, body, recent, tokens, records, turn, clusters)
 
     def decode(self) -> tuple[Tensor, Tensor]:
         """The keys and values that attention sees, beside `dense_biases`: [streams, n, width] float32, with zeros
         for padding and for pruned channels."""
-        streams = np.arange(len(self.held))
-        geometry, spans = self.spec.geometry, self.spans()
+        streams, in_order = np.arange(len(self.held)), self._with_bundles(0)
+        geometry, spans = self.spec.geometry, in_order.spans()
         lengths = sum((span.stops for span in spans), np.zeros_like(streams))
         keys, values = (
             torch.zeros(len(streams), lengths.max(), width, dtype=torch.float32, device=geometry.device)

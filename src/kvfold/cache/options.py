@@ -1,7 +1,8 @@
-"""Checks of the options of attention and of FP8 scales."""
+"""Checks of the options of attention, sparse or not, and of FP8 scales."""
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 
 import numpy as np
 import torch
@@ -14,7 +15,23 @@ from kvfold.errors import InvalidInput
 
 FP8Scales = Mapping[int, tuple[Tensor | float, Tensor | float]]
 
+SPARSE_THRESHOLD = 0.3
+SPARSE_KEEPS_ALL = "Sparse attention keeps every token whole, so it rules out eviction and pruning. Choose one."
+
 _LARGEST_WINDOW = 2**40
+_LARGEST_THRESHOLD = 1000
+
+
+def sparse_threshold(sparse: bool | float | None) -> float | None:
+    """None stands for attention to everything."""
+    if sparse is None or isinstance(sparse, bool):
+        return SPARSE_THRESHOLD if sparse else None
+    if not isinstance(sparse, Real) or not 0 <= sparse <= _LARGEST_THRESHOLD:
+        raise InvalidInput(
+            f"The threshold of sparse attention must be a number from 0 to {_LARGEST_THRESHOLD:,}, not {sparse!r:.80}. "
+            f"The default is {SPARSE_THRESHOLD}."
+        )
+    return float(sparse)
 
 
 def check_window(window: int | None) -> int:

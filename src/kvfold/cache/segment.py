@@ -24,7 +24,8 @@ class Segment:
 
     def __init__(self, pool: Pool, table: PageTable, lengths: Counts) -> None:
         size, counts = pool.allocator.page_tokens, set(lengths.tolist())
-        self.pool, self.table, self.lengths, self.longest = pool, table, lengths, max(counts)
+        self.pool, self.table, self.lengths = pool, table, lengths
+        self.longest: int = max(counts)
         self.room: int = min([-count % size for count in counts])  # what every stream can take without a new page
         self.generation = 0  # appends since the table was made
 
@@ -40,6 +41,13 @@ class Segment:
         pool, tables = parts[0].pool, [part.table for part in parts]
         table = PageTable(pool.allocator, stack_tables([table.ids for table in tables]), tables)
         return Segment(pool, table, np.concatenate([part.lengths for part in parts]))
+
+    @staticmethod
+    def chain(parts: Sequence["Segment"]) -> "Segment":
+        """The tokens of all the parts, one after another. All but the last have as many full pages in each stream."""
+        pool, tables = parts[0].pool, [part.table for part in parts]
+        table = PageTable(pool.allocator, np.concatenate([table.ids for table in tables], 1), tables)
+        return Segment(pool, table, np.sum([part.lengths for part in parts], 0))
 
     def reserve(self, count: int, keep: int | None = None) -> tuple["Segment", Counts]:
         """With room for `count` more tokens, and without the whole pages before the last `keep`.

@@ -54,6 +54,7 @@ class Sequence(NamedTuple):
     clipped: int = 0
     pending: Pending | None = None
     unread: Unread = ()
+    last_read: tuple[float, int] = (0, 0)  # the keys that its last step skipped, and those that it had before it
 
     @property
     def length(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvfold.cache.history import History
-from kvfold.cache.options import FP8Scales, check_scales, layer_scales
+from kvfold.cache.options import SPARSE_KEEPS_ALL, FP8Scales, check_scales, layer_scales, sparse_threshold
 from kvfold.cache.pools import Pools
 from kvfold.cache.projection import Projections
 from kvfold.cache.recurrent import SnapshotRule
@@ -51,6 +51,7 @@ class Settings:
     projections: Projections | None
     snapshots: SnapshotRule
     compressed: tuple[int, ...]  # the layers that the policies act on: a sliding window bounds a layer already
+    sparse: float | None = None  # the threshold
     key_gains: KeyGains | None = None
     _empty: dict[Any, tuple[History, ...]] = field(default_factory=dict)
 
@@ -66,6 +67,7 @@ class Settings:
         projections: Projections | None = None,
         snapshot_interval: int = 64,
         snapshot_bytes: int | str | None = None,
+        sparse: bool | float | None = None,
     ) -> "Settings":
         names, layers = parse_format(format), list(model.windows)
         if model.is_latent and (prune is not None or projections is not None):
@@ -91,8 +93,10 @@ class Settings:
                 "Every attention layer of this model has a sliding window, which bounds it already. "
                 "Leave out evict= and prune=."
             )
+        if (threshold := sparse_threshold(sparse)) is not None and (evict or prune):
+            raise InvalidInput(SPARSE_KEEPS_ALL)
         rule = SnapshotRule.of(snapshot_interval, snapshot_bytes, sum(x.nbytes for x in model.recurrent.values()))
-        return Settings(model, pools, names, evict, prune, scales, source, projections, rule, compressed)
+        return Settings(model, pools, names, evict, prune, scales, source, projections, rule, compressed, threshold)
 
     @property
     def takes_gains(self) -> bool:
@@ -129,6 +133,7 @@ class Settings:
             narrow_keys=narrow_keys,
             recent_fp8=True,
             whole_lead=projections is not None,
+            sparse=self.sparse is not None,
         )
         history = History.empty(spec, layers)
         if projections is not None:

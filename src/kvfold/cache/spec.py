@@ -46,6 +46,7 @@ class LayerSpec(NamedTuple):
     latent: bool
     fixed_centres: bool
     turn_tokens: int = SMALL_PAGE_TOKENS  # of the recent ones, which a new turn starts from and keeps
+    summaries: Pool | None = None  # under sparse attention
 
     @staticmethod
     def build(
@@ -59,6 +60,7 @@ class LayerSpec(NamedTuple):
         narrow_keys: int | None = None,
         whole_lead: bool = False,
         recent_fp8: bool = False,
+        sparse: bool = False,
     ) -> "LayerSpec":
         """`fixed_centres` gives all of a stream's pages one centre, so that eviction can move codes between
         them. With `narrow_keys` the body holds that many key channels, and the recent keys stay whole."""
@@ -78,6 +80,7 @@ class LayerSpec(NamedTuple):
             recent_tokens, turn_tokens = INT2_RECENT_TOKENS, INT2_TURN_TOKENS
         if recent_fp8 and not recent_tokens and (keys.is_fp8 or values.is_fp8):
             recent_tokens = FP8_RECENT_TOKENS
+        sparse &= not window and pools.backend(geometry.device).has_sparse
         return LayerSpec(
             geometry,
             window,
@@ -88,6 +91,7 @@ class LayerSpec(NamedTuple):
             latent,
             fixed_centres and keys.is_integer,
             turn_tokens,
+            pools.pool(body.summarised(), geometry.device) if sparse else None,
         )
 
     def with_biases(self, pools: Pools, body: bool, precise: bool) -> "LayerSpec":

@@ -63,6 +63,7 @@ class Measurement:
     kl_error: float | None = None  # the standard error over trials
     tasks: dict[str, TaskScore] = field(default_factory=dict)  # by name, and then of all together
     weights: str | None = None  # None is the model's own
+    read_fraction: float = 1.0  # of the history, on average over the scored tokens
 
 
 class _Outcome(NamedTuple):
@@ -74,6 +75,7 @@ class _Outcome(NamedTuple):
     peak_nbytes: int
     clipped: int
     speed: float
+    read_fraction: float
 
 
 class Bench:
@@ -98,7 +100,7 @@ class Bench:
         outcomes: list[list[_Outcome]] = [[] for _ in family]
         in_prompt: list[list[bool]] = [[] for _ in family]
         replies: list[list[list[int]]] = [[] for _ in family]
-        is_format = family[0] == Setting(family[0].format)  # which does not depend on what follows
+        is_format = family[0] == Setting(family[0].format, sparse=family[0].sparse)  # it does not look ahead
 
         def read(prompts: list[list[int]]) -> Iterator[tuple[int, tuple[Cache, int]]]:
             return enumerate(read_family(self.model, self.tokenizer, family, prompts))
@@ -144,11 +146,13 @@ class Bench:
     def _outcome(self, cache: Cache, peak: int, trials: Sequence[Trial]) -> _Outcome:
         sizes = cache.nbytes, peak, cache.stats().clipped_values
         speed = self._speed(cache.fork(), trials[0]) if trials[0] is self.trials[0] else 0.0
-        steps = self._steps(cache.fork(), torch.tensor([trial.continuation[:-1] for trial in trials]))
-        predicted = torch.stack(list(steps), 1).float().log_softmax(-1)
+        fork, scored = cache.fork(), torch.tensor([trial.continuation[:-1] for trial in trials])
+        logits, fractions = zip(*((x, fork.stats().read_fraction) for x in self._steps(fork, scored)), strict=True)
+        predicted = torch.stack(logits, 1).float().log_softmax(-1)
+        del fork
         questions = torch.tensor([trial.question[:-1] for trial in trials], device=self.model.device)
         self.model(input_ids=questions, cache=cache, use_cache=True)
-        return _Outcome(predicted, self.finds_keys(cache, trials), *sizes, speed)
+        return _Outcome(predicted, self.finds_keys(cache, trials), *sizes, speed, statistics.fmean(fractions))
 
     def _summary(
         self, setting: Setting, outcomes: list[_Outcome], in_prompt: list[bool], replies: list[list[int]]
@@ -172,6 +176,7 @@ class Bench:
             found_after=[found for x in outcomes for found in x.found_after],
             tasks=self._task_scores(replies, expected),
             tokens_per_second=outcomes[0].speed,
+            read_fraction=sum(x.read_fraction * len(x.predicted) for x in outcomes) / len(self.trials),
             clipped_values=sum(x.clipped for x in outcomes),
         )
 

@@ -58,6 +58,12 @@ class Sizer:
         longest = len(self._bench.trials[0].prompt)
         if tokens <= longest:
             return self._read(setting, tokens, None)[0].nbytes
+        if setting.sparse is not None:  # a short prompt has no summaries, and a long one gains them in steps
+            settings = self._bench.new_cache(setting).state.settings
+            histories = settings.empty_histories(attachment_of(self._bench.model).geometries)
+            return self._finished(replace(setting, sparse=None), tokens) + sum(
+                x.summary_bytes(tokens) for x in histories
+            )
         if not (span := longest // 2 // PAGE_TOKENS * PAGE_TOKENS):
             return math.ceil(self._read(setting, longest, None)[0].nbytes * tokens / longest)
         long, short = larger, smaller = [self._read(setting, x, 0)[0] for x in (longest, longest - span)]

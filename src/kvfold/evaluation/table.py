@@ -9,13 +9,14 @@ from kvfold.tables import markdown_table
 
 def table(evaluation: Evaluation) -> str:
     reference, length = evaluation.results[0], evaluation.context_length
-    rows = []
+    rows, has_sparse = [], any(map(_is_sparse, evaluation.results))
     for result in evaluation.results:
         row = _names(evaluation, result) | {
             "Bytes": readable_bytes(result.nbytes),
             "Smaller": f"{reference.nbytes / result.nbytes:.1f}x",
             "Peak": readable_bytes(result.peak_nbytes),
             "KL": f"{result.kl:.5f}" + ("" if result.kl_error is None else f" +/-{result.kl_error:.5f}"),
+            **({"Read": f"{result.read_fraction:.0%}"} if has_sparse else {}),
             "Top-1": f"{result.top1_agreement:.1%}",
             "Perplexity": f"{result.perplexity:.2f}",
             "Keys in prompt": _found(result.found_in_prompt),
@@ -46,6 +47,11 @@ def remarks(evaluation: Evaluation) -> list[str]:
     lines = []
     if not any(evaluation.results[0].found_after):
         lines.append("The model finds no key even uncompressed, so those columns say nothing about compression.")
+    lines += [
+        f"{x.setting} read everything. Sparse attention needs a CPU, and pays with --prompt-tokens of 4,000 or more."
+        for x in evaluation.results
+        if _is_sparse(x) and x.read_fraction == 1
+    ]
     lines += [f"{x.setting} clipped {x.clipped_values:,} values." for x in evaluation.results if x.clipped_values]
     return lines + [f"{setting} could not run: {reason}" for setting, reason in evaluation.failed.items()]
 
@@ -56,6 +62,10 @@ def recommendation(evaluation: Evaluation, memory_limit: int) -> str:
     name = evaluation.best or min(sizes, key=sizes.__getitem__)
     verdict = f"Best for {goal}:" if evaluation.best else f"No measured setting fits {goal}. The smallest is"
     return f"{verdict} {name}, at a peak of about {readable_bytes(sizes[name])}."
+
+
+def _is_sparse(result: Measurement) -> bool:
+    return "+sparse" in result.setting.partition("latent:")[0]
 
 
 def _names(evaluation: Evaluation, result: Measurement) -> dict[str, str]:

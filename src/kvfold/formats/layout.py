@@ -8,6 +8,9 @@ import torch
 MAX_WIDTH = 576
 PAGE_TOKENS = 64
 SMALL_PAGE_TOKENS = 16
+# For sparse attention, a bundle of pages has its tokens in clusters of similar keys, and one page of their summaries.
+CLUSTER_TOKENS = BUNDLE_PAGES = 16
+BUNDLE_TOKENS = BUNDLE_PAGES * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Layout:
 
     `biases` holds a float16 for each token, which attention adds to its logit after the scale and the soft cap. It
     comes last, so the other parts lie where they would without it. An append writes 0 there for each of its tokens.
+
+    In a page of summaries, a token is a cluster's mean key and value. Its `summary_parts` are the members, an int16 for
+    each slot of the bundle, which is the token that lies there; the spreads, a float32 for each cluster, which is its
+    keys' root mean square distance from their mean; and the profile, each channel's float32 share of that variance.
     """
 
     keys: Plane
@@ -83,20 +90,26 @@ class Layout:
     page_tokens: int
     page_bytes: int
     biases: slice | None
+    summary_parts: tuple[slice, ...]
 
     @staticmethod
     def of(keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, /) -> "Layout":
         """Without biases."""
-        return Layout._build(keys, key_width, values, value_width, page_tokens, False)
+        return Layout._build(keys, key_width, values, value_width, page_tokens, False, False)
 
     def with_biases(self) -> "Layout":
         keys, values = self.keys, self.values
-        return Layout._build(keys.codec, keys.width, values.codec, values.width, self.page_tokens, True)
+        return Layout._build(keys.codec, keys.width, values.codec, values.width, self.page_tokens, True, False)
+
+    def summarised(self) -> "Layout":
+        """That of the summaries of such pages."""
+        keys, values = (CODECS["int4" if x.codec.is_narrow else "int8"] for x in (self.keys, self.values))
+        return Layout._build(keys, self.keys.width, values, self.values.width, PAGE_TOKENS, False, True)
 
     @staticmethod
     @cache
     def _build(
-        keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, biased: bool
+        keys: Codec, key_width: int, values: Codec, value_width: int, page_tokens: int, biased: bool, summarises: bool
     ) -> "Layout":
         size = 0
 
@@ -116,7 +129,9 @@ class Layout:
             for i in (0, 1)
         )
         biases = take(2 * page_tokens) if biased else None
-        return Layout(key_plane, value_plane, page_tokens, _round_up(size, 64), biases)
+        extra = (2 * BUNDLE_TOKENS, 4 * page_tokens, 4 * _round_up(key_width + value_width, 16)) if summarises else ()
+        summary_parts = tuple(map(take, extra))
+        return Layout(key_plane, value_plane, page_tokens, _round_up(size, 64), biases, summary_parts)
 
 
 def _round_up(count: int, step: int) -> int:

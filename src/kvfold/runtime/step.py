@@ -4,18 +4,19 @@ Nothing that it does shows in a sequence that existed before it, so a step that 
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
 
-from kvfold.backends.base import Asking, Backend, Plan, PreparedStep, RowPlan, Slots, Softmax, tokens_of
+from kvfold.backends.base import Asking, Backend, ClusterSpan, Plan, PreparedStep, RowPlan, Slots, Softmax, tokens_of
 from kvfold.backends.pytorch.step import kept_channels
 from kvfold.cache.compaction import begin_turn, mean_keys
 from kvfold.cache.history import History
 from kvfold.cache.sequence import TOKEN_BYTES, Observation, Sequence
 from kvfold.cache.spec import Geometry
-from kvfold.errors import InvalidInput, UnsupportedModel
+from kvfold.errors import InvalidInput, OutOfPages, UnsupportedModel
 from kvfold.runtime.compression import Observer
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.recurrent import RecurrentStep
@@ -26,6 +27,8 @@ Listener = Callable[[int, History, Observation | None, Tensor, Tensor], None]
 # While a crop may follow, this much more is kept. Nothing has to end that state, so the amounts are bounded.
 SPARE_RECENT_TOKENS = 64
 SPARE_WINDOW_TOKENS = 1024
+# Of the sparse threshold. A prompt's queries choose their clusters together, and their errors stay in the cache.
+PROMPT_THRESHOLD_SHARE = 0.5
 
 
 class GeometryChanged(InvalidInput):
@@ -53,6 +56,7 @@ class Step:
         self._uncentred: list[tuple[int, History, Slots]] = []
         self._before: list[tuple[History, ...]] = []
         self._after: list[tuple[History, ...]] = []
+        self._clusters: dict[int, list[ClusterSpan]] = {}
 
         plans: dict[Backend, list[RowPlan]] = {}
         for row, feed in enumerate(feeds):
@@ -136,6 +140,8 @@ class Step:
             shifts, reach = old.shifts + feed.shifts, max(old.reach, len(ids) // TOKEN_BYTES)
             rest = old.judged_at, old.clipped + clips, None, old.unread + feed.unread
             sequences.append(Sequence(old.settings, histories, state, ids, shifts, reach, *rest))
+        for row in self._clusters:
+            sequences[row] = self._with_clusters(row, sequences[row])
         for row, observer in self._observers.items():
             sequences[row] = observer.commit(sequences[row])
         return sequences
@@ -143,6 +149,15 @@ class Step:
     def close(self) -> None:
         """Lets go of every page, though a traceback may keep this object alive."""
         vars(self).clear()
+
+    def _with_clusters(self, row: int, sequence: Sequence) -> Sequence:
+        """Made now and not in the next step, so that its forks share them. If there is no room, that step says so."""
+        skipped = sum(float(span.skipped.sum()) for span in self._clusters[row])
+        histories, held = list(sequence.histories), sum(int(history.held.sum()) for history in self._before[row])
+        with suppress(OutOfPages):
+            for index, history in enumerate(histories):
+                histories[index] = history.arranged(self.counts[row])
+        return sequence._replace(histories=tuple(histories), last_read=(skipped, held))
 
     def _plan_row(self, row: int, feed: Feed, plans: dict[Backend, list[RowPlan]], stores: bool) -> None:
         settings, count, observer = feed.sequence.settings, self.counts[row], None
@@ -153,6 +168,8 @@ class Step:
         before = feed.sequence.histories
         if not before or (count and not feed.sequence.ids):
             before = settings.empty_histories(self.geometries)
+        if settings.sparse is not None:
+            before, self._clusters[row] = tuple(history.arranged() for history in before), []
         if stores and feed.sequence.ids and feed.starts_turn:
             before = tuple(begin_turn(history) if history.spec.recent_tokens else history for history in before)
         if stores and settings.compressed:
@@ -174,6 +191,10 @@ class Step:
                     self._uncentred.append((row, grown, slots[-1]))
             later = tuple(map(grown.spans_before, range(count - 1, 0, -1))) if feed.drafting.one_by_one else ()
             plan = RowPlan(row, history.layers, history.spans(), slots, later)
+            if history.clusters and settings.sparse is not None:
+                share = 1 if count == 1 or later else PROMPT_THRESHOLD_SHARE
+                self._clusters[row].append(history.clusters.span(settings.sparse * share, history.records.channels))
+                plan = plan._replace(clusters=self._clusters[row][-1])
             plans.setdefault(spec.body.backend, []).append(plan)
             after.append(grown)
         self._before.append(before)

@@ -163,6 +163,8 @@ class Row:
         most = min(most, MOST_DRAFTS if limit is None else limit - len(self._sampler.tokens) - 1)
         if switch is not None and not self.is_long:
             most = min(most, switch - self.total)
+        for history in (x for x in self.sequence.histories if x.spec.summaries):
+            most = min(most, history.until_next_bundle - 2)  # or a draft would see other clusters than its own step
         self.drafts = self._drafter.guess(self.ids, most, least_chance)
         if not self.drafts:
             return Feed(self.sequence, self.ids[-TOKEN_BYTES:])

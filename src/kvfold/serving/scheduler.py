@@ -169,7 +169,7 @@ class Scheduler:
             feeds[row] = row.drafting_feed(room, chance)
             room -= len(row.drafts)
         has_drafts = room < STEP_TOKENS - len(rows)
-        return {} if has_drafts and self._runner.stats(Sequence(self._runner.settings), 0).runner != "native" else feeds
+        return {} if has_drafts and not self._runner.is_native else feeds
 
     def _step(self, feeds: dict[Row, Feed]) -> None:
         """Makes room until the step succeeds, for the rows that are left. It empties `feeds`, which hold pages."""

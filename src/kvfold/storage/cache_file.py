@@ -80,6 +80,8 @@ def add_settings(contents: Contents, settings: Settings) -> None:
         "snapshot_interval": settings.snapshots.interval,
         "snapshot_bytes": settings.snapshots.budget,
     }
+    if settings.sparse is not None:  # only then, so that other settings keep their keys in a store
+        contents.manifest["settings"]["sparse"] = settings.sparse
     for layer in settings.model.windows:
         if settings.key_gains is not None:
             contents.add(f"layers.{layer}.key_gains", settings.key_gains.arrays.get(layer))
@@ -105,7 +107,7 @@ def read_settings(contents: Contents, model: Architecture, pools: Pools, evict: 
             parts = [contents.tensors[f"layers.{layer}.latent.{name}"].clone() for name in MATRICES]
             projections[layer] = checked_projection(parts[0], parts[1], parts[2], parts[3], torch.tensor(rank))
     options = scales, saved["fp8_scales"], projections, saved["snapshot_interval"], saved["snapshot_bytes"]
-    settings = Settings.of(model, pools, saved["format"], evict, prune, *options)
+    settings = Settings.of(model, pools, saved["format"], evict, prune, *options, saved.get("sparse"))
     require(saved["fp8_scales"] == settings.scales_source, "its FP8 scales do not suit its format")
     stored = {x: contents.optional(f"layers.{x}.key_gains", torch.float32, None, None) for x in model.windows}
     if gains := {layer: x for layer, x in stored.items() if x is not None}:

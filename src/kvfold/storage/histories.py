@@ -1,5 +1,6 @@
 """A layer's history, to and from the tensors of a file."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvfold.backends.base import stack_tables
+from kvfold.cache.clusters import Clusters
 from kvfold.cache.history import History, Records, Turn
 from kvfold.cache.pools import Pool, Pools
 from kvfold.cache.ragged import Ragged, first
@@ -65,7 +68,9 @@ def add_layer(contents: Contents, name: str, rows: list[History], pools: Pools) 
         _add_segment(contents, f"{name}.turn", [turn.recent for turn in turns])
         contents.add(f"{name}.turn.tokens", np.array([turn.tokens for turn in turns]))
     _add_segment(contents, f"{name}.lead", [row.lead for row in rows])
-    _add_segment(contents, f"{name}.body", [row.body for row in rows])
+    ids = stack_tables([row.body_ids for row in rows])
+    lengths = np.concatenate([row.body.lengths + row.clustered for row in rows])
+    _add_pages(contents, f"{name}.body", rows[0].spec.body, ids, lengths, [x.clusters for x in rows if x.clusters])
     records = Records.stack([row.records for row in rows], rows[0].spec.geometry.heads)
     contents.add(f"{name}.key_channels", records.channels)
     contents.add(f"{name}.key_centres", records.centres)
@@ -123,7 +128,8 @@ def read_layer(
         segments = lead.select(own), body.select(own), recent.select(own)
         rows.append(settings.with_scales(History(spec, (layer,), *segments, tokens, records.select(own), turn)))
         _check(name, rows[-1], layer in settings.compressed)
-    return rows
+    made = dict[bytes, Clusters]()
+    return [history.arranged(0, made) for history in rows]
 
 
 def read_recent(contents: Contents, name: str, spec: LayerSpec, body: Segment) -> Segment:
@@ -152,9 +158,15 @@ def _check(name: str, history: History, is_evicted: bool) -> None:
         require(spec.window or fits, f"{name} has a bad turn")
 
 
-def clean_pages(pool: Pool, ids: Ids, filled: Counts) -> Tensor:
-    """[len(ids), page bytes]. Unused bytes are zero, since in memory they may be left from another sequence."""
-    return zero_unused(pool.memory.layout, pool.memory.read(ids).cpu(), filled)
+def clean_pages(pool: Pool, ids: Ids, filled: Counts, clusters: Sequence[Clusters] = ()) -> Tensor:
+    """[len(ids), page bytes], with the tokens of any that belong to the `clusters` back in order.
+
+    Unused bytes are zero, since in memory they may be left from another sequence.
+    """
+    pages = pool.memory.read(ids).cpu()
+    for each in clusters:
+        each.restore_among(ids, pages)
+    return zero_unused(pool.memory.layout, pages, filled)
 
 
 def zero_unused(layout: Layout, pages: Tensor, filled: Counts) -> Tensor:
@@ -192,11 +204,17 @@ def page_fill(lengths: Counts, page_tokens: int) -> Counts:
 
 def _add_segment(contents: Contents, name: str, rows: list[Segment]) -> None:
     segment = Segment.stack(rows) if len(rows) > 1 else rows[0]
-    contents.add(f"{name}.lengths", segment.lengths)
-    if not segment.longest:
+    _add_pages(contents, name, segment.pool, segment.table.ids, segment.lengths)
+
+
+def _add_pages(
+    contents: Contents, name: str, pool: Pool, ids: Ids, lengths: Counts, clusters: Sequence[Clusters] = ()
+) -> None:
+    contents.add(f"{name}.lengths", lengths)
+    if not lengths.any():
         return
-    fill = page_fill(segment.lengths, segment.pool.allocator.page_tokens)
-    listed = segment.table.ids[:, : fill.shape[1]][fill > 0]
+    fill = page_fill(lengths, pool.allocator.page_tokens)
+    listed = ids[:, : fill.shape[1]][fill > 0]
     # Numbered by first use, so that the file does not depend on where the pages lay in memory.
     _, firsts, inverse = np.unique(listed, return_index=True, return_inverse=True)
     numbers = firsts.argsort().argsort()[inverse]
@@ -204,7 +222,7 @@ def _add_segment(contents: Contents, name: str, rows: list[Segment]) -> None:
     table[fill > 0] = numbers
     np.maximum.at(filled, numbers, fill[fill > 0])
     contents.add(f"{name}.table", table)
-    contents.add(f"{name}.pages", clean_pages(segment.pool, listed[np.sort(firsts)], filled))
+    contents.add(f"{name}.pages", clean_pages(pool, listed[np.sort(firsts)], filled, clusters))
 
 
 def _read_segment(contents: Contents, name: str, pool: Pool, streams: int) -> Segment:

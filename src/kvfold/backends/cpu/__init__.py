@@ -35,6 +35,7 @@ class NativeMemory(Memory):
             layout.page_tokens,
             self.slab_pages,
             has_biases=layout.biases is not None,
+            summarises=bool(layout.summary_parts),
         )
 
     def _bind(self, index: int, slab: Slab) -> Callable[[Any], object]:
@@ -45,6 +46,7 @@ class NativeMemory(Memory):
 class NativeBackend:
     name = "cpu"
     runs_ahead = False
+    has_sparse = True
     interpreter = NativeInterpreter()
 
     def new_memory(self, layout: Layout) -> Memory:
@@ -64,6 +66,12 @@ class NativeBackend:
     def weigh(self, job: AttentionJob, softmax: Softmax, by_maximum: bool) -> None:
         value_width = job.spans[0].memory.layout.values.width if job.values is None else job.values.shape[3]
         _native.weigh(_describe(job), value_width, by_maximum, *_options(softmax))
+
+    def cluster(self, memory: Any, summary_memory: Any, pages: Tensor, summaries: Tensor, latent: bool) -> None:
+        _native.cluster(memory.pool, summary_memory.pool, to_dlpack(pages), to_dlpack(summaries), latent)
+
+    def uncluster(self, memory: Any, summary_memory: Any, pages: Tensor, summaries: Tensor) -> None:
+        _native.uncluster(memory.pool, summary_memory.pool, to_dlpack(pages), to_dlpack(summaries))
 
     def delta_rule(self, call: DeltaCall, state: Tensor | None) -> tuple[Tensor, Tensor]:
         output = torch.empty_like(call.v, memory_format=torch.contiguous_format)

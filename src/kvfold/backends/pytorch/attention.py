@@ -4,29 +4,43 @@ import torch
 from torch import Tensor
 
 from kvfold.backends.base import AttentionJob, Softmax
-from kvfold.backends.pytorch.logits import blocks_of, logits_of, query_blocks
+from kvfold.backends.pytorch.logits import Block, Queries, blocks_of, logits_of, query_blocks
+from kvfold.backends.pytorch.sparse import cluster_logits
 from kvfold.formats.codecs import saturated
 from kvfold.formats.rotation import unrotate
 
 
-def attend_in_blocks(job: AttentionJob, softmax: Softmax) -> None:
-    rows = len(job.queries)
-    for queries in query_blocks(job, softmax):
+class _Running:
+    """A softmax over blocks of tokens, for some queries."""
+
+    def __init__(self, queries: Queries, sinks: Tensor | None, width: int) -> None:
         shape = (*queries.vectors.shape[:-1], 1)
-        peak, total = queries.vectors.new_full(shape, -3e38), queries.vectors.new_zeros(shape)
-        if softmax.sinks is not None:
-            sinks = softmax.sinks.repeat(rows).view(*shape[:2], 1, 1)
-            peak = torch.maximum(peak, sinks)
-            total = (sinks - peak).exp()
-        output = queries.vectors.new_zeros(*shape[:-1], job.output.shape[-1])
+        self.peak, self.total = queries.vectors.new_full(shape, -3e38), queries.vectors.new_zeros(shape)
+        if sinks is not None:
+            sinks = sinks.view(*shape[:2], 1, 1)
+            self.peak = torch.maximum(self.peak, sinks)
+            self.total = (sinks - self.peak).exp()
+        self.output = queries.vectors.new_zeros(*shape[:-1], width)
+
+    def add(self, logits: Tensor, block: Block) -> None:
+        previous, self.peak = self.peak, torch.maximum(self.peak, logits.amax(-1, keepdim=True))
+        decay, weights = (previous - self.peak).exp(), (logits - self.peak).exp()
+        self.total = self.total * decay + weights.sum(-1, keepdim=True)
+        mixed = (weights.flatten(1, 2) @ block.values).view_as(self.output)
+        self.output = self.output * decay + (unrotate(mixed) if block.values_rotated else mixed)
+
+
+def attend_in_blocks(job: AttentionJob, softmax: Softmax) -> None:
+    rows, _, count, _ = job.queries.shape
+    for queries in query_blocks(job, softmax):
+        running = _Running(queries, None if softmax.sinks is None else softmax.sinks.repeat(rows), job.output.shape[-1])
         for block in blocks_of(job, softmax, queries):
-            logits = logits_of(queries, block, softmax)
-            previous, peak = peak, torch.maximum(peak, logits.amax(-1, keepdim=True))
-            decay, weights = (previous - peak).exp(), (logits - peak).exp()
-            total = total * decay + weights.sum(-1, keepdim=True)
-            mixed = (weights.flatten(1, 2) @ block.values).view_as(output)
-            output = output * decay + (unrotate(mixed) if block.values_rotated else mixed)
-        output = (output / total).masked_fill((total == 0) | ~queries.real, 0.0)
+            running.add(logits_of(queries, block, softmax), block)
+        if job.clusters:
+            elsewhere, share = running.peak + running.total.log(), queries.vectors.shape[2] / count
+            for logits, block in cluster_logits(job.clusters, queries, softmax, elsewhere, share):
+                running.add(logits, block)
+        output = (running.output / running.total).masked_fill((running.total == 0) | ~queries.real, 0.0)
         job.output[:, :, queries.tokens] = saturated(output.view(rows, -1, *output.shape[2:]), job.output.dtype)
 
 

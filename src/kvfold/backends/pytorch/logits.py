@@ -109,10 +109,14 @@ def _fresh_block(job: AttentionJob, first: int, positions: Counts) -> Block:
 
 
 def _page_block(span: Span, first: int, positions: Counts) -> Block:
-    layout = span.memory.layout
-    streams, tokens = positions.shape
-    ids = span.table[:, first // layout.page_tokens : -(-(first + tokens) // layout.page_tokens)]
-    pages = span.memory.read(ids.ravel())
+    size = span.memory.layout.page_tokens
+    ids = span.table[:, first // size : -(-(first + positions.shape[1]) // size)]
+    return decoded_block(span, span.memory.read(ids.ravel()), positions)
+
+
+def decoded_block(span: Span, pages: Tensor, positions: Counts) -> Block:
+    """Of some pages of each stream of the span."""
+    layout, (streams, tokens) = span.memory.layout, positions.shape
     keys, values = (
         decode_stored(plane, unpack(plane, pages)).reshape(streams, -1, plane.width)[:, :tokens]
         for plane in (layout.keys, layout.values)

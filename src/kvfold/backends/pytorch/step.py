@@ -12,6 +12,7 @@ from kvfold.backends.base import (
     Asking,
     AttentionJob,
     Backend,
+    ClusterSpan,
     Ids,
     Plan,
     RowPlan,
@@ -45,7 +46,8 @@ class LayerwiseStep:
                 both = asking.queries, asking.output.transpose(1, 2)
                 queries, output = (tokens_of(x, first_queries[row], asked[row], len(rows)) for x in both)
                 spans = [_joined(parts, streams) for parts in zip(*(each.spans for each in rows), strict=True)]
-                jobs.append(AttentionJob(queries, output, spans, None, fresh[0], fresh[1]))
+                clusters = rows[0].clusters and _of_streams(rows[0].clusters, streams[0])
+                jobs.append(AttentionJob(queries, output, spans, None, fresh[0], fresh[1], None, clusters))
             for parts in zip(*(each.slots for each in rows), strict=True) if append else ():
                 self._clipped[row] += self._append(_joined(parts, streams), fresh[0], fresh[1])
         if asking and jobs:
@@ -71,11 +73,19 @@ def kept_channels(keys: Tensor, channels: Ids | None) -> Tensor:
 
 
 def _shape(row: RowPlan) -> list[Any]:
-    """What the rows of one call have in common."""
+    """What the rows of one call have in common. One with clusters has a call of its own."""
+    if row.clusters:
+        return [row.row]
     return [(span.memory, span.channels is None) for span in row.spans] + [
         (x.memory, x.start, x.stop, x.channels is None, x.centres is None, x.fp8_scales is None or x.fp8_scales.data)
         for x in row.slots
     ]
+
+
+def _of_streams(clusters: ClusterSpan, streams: slice) -> ClusterSpan:
+    clusters.skipped[streams] = 0
+    pages, summaries = (_joined([span], [streams]) for span in (clusters.pages, clusters.summaries))
+    return ClusterSpan(pages, summaries, clusters.threshold, clusters.skipped[streams])
 
 
 def _joined(parts: Sequence[Span] | Sequence[Slots], streams: list[slice]) -> Any:

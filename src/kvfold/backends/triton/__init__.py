@@ -23,6 +23,7 @@ from kvfold.formats import Layout
 class TritonBackend(TorchBackend):
     name = "triton"
     runs_ahead = True
+    has_sparse = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -20,6 +20,7 @@ from kvfold.formats import Layout
 
 class WebGPUBackend(TorchBackend):
     name = "webgpu"
+    has_sparse = False
 
     def new_memory(self, layout: Layout) -> Memory:
         return WebGPUMemory(layout)

@@ -9,6 +9,7 @@ from torch import nn
 from kvfold.cache.history import History
 from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.errors import UnsupportedModel
+from kvfold.formats import BUNDLE_PAGES
 from kvfold.hf.attaching.attach import attach
 from kvfold.hf.attaching.steps import attachment_of, probe, replayed, runnable
 from kvfold.hf.caching.cache import Cache
@@ -48,6 +49,7 @@ class Runner:
             min(tokens, x.spec.window or budget or tokens) // x.spec.body.allocator.page_tokens for x in self._empty
         )
         pages = sum(_page_bytes(x) * (count + 1) for x, count in zip(self._empty, held, strict=True))
+        pages += sum(_cluster_bytes(x, tokens) for x in self._empty)
         return pages + 2 * self.settings.snapshots.row_bytes  # a step holds the old recurrent state and the new
 
     def media(self, prompt: Any, model_inputs: Mapping[str, Any] | None) -> MediaPrompt | None:
@@ -56,12 +58,17 @@ class Runner:
             return None
         return MediaPrompt.checked(self.model, torch.as_tensor(prompt)[None], model_inputs)
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the program ran all of the last step."""
+        return attachment_of(self.model).ran[0] == "native"
+
     def stats(self, sequence: Sequence, reused: int) -> CacheStats:
         rows, backend = (
             Rows([sequence], sequence.length, reused=reused),
             self.settings.pools.backend(input_device(self.model)),
         )
-        return describe(self.settings, rows, total_bytes([sequence]), backend.name, attachment_of(self.model).ran)
+        return describe(self.settings, rows, total_bytes([sequence]), backend, attachment_of(self.model).ran)
 
     def compress(self, sequence: Sequence, before_pass: Callable[[], None]) -> Sequence:
         """Lets the policies act on what is pending in it. `before_pass` may suspend or stop a long replay."""
@@ -73,3 +80,9 @@ class Runner:
 def _page_bytes(history: History) -> int:
     """Of one page for each of its streams."""
     return len(history.held) * history.spec.body.allocator.page_bytes
+
+
+def _cluster_bytes(history: History, tokens: int) -> int:
+    """Of the summaries of so many tokens, and of the copy of a bundle that is being clustered."""
+    summaries = history.summary_bytes(tokens)
+    return summaries and summaries + BUNDLE_PAGES * _page_bytes(history)

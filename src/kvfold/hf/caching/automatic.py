@@ -1,38 +1,27 @@
 """`attach(model, setting=...)`: gives each generate() that has no cache one, holding what earlier calls have read."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
 
 from kvfold.cache.ragged import Mask
 from kvfold.cache.recurrent import Recurrent
 from kvfold.cache.sequence import Sequence
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.hf.attaching.overrides import Method
+from kvfold.hf.caching.arguments import by_name, option, readable_ahead
 from kvfold.hf.caching.cache import Cache
-from kvfold.hf.caching.generate import generate, inferred_mask
+from kvfold.hf.caching.generate import generate
 from kvfold.hf.caching.padding import padding_of
 from kvfold.hf.caching.prefix_store import PrefixStore, prefix_cache, prompt_keys, read_reusing
-from kvfold.hf.identity import has_hooked_layers
 from kvfold.hf.images.media import MediaPrompt
-from kvfold.hf.model import check_context, checked_ids, input_device, text_config
 from kvfold.runtime.prefixes import Key, PrefixCache
 from kvfold.storage.cache_file import Rows
 
 # Rows that reuse a prefix are read one by one. A batch of many short prompts is quicker in one pass.
 _FEW_ROWS, _SHORT_PROMPT = 4, 128
-
-_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
-_NOT_FOR_THE_MODEL = {*_ARGUMENTS, "tokenizer", "assistant_tokenizer", "logits_to_keep", "trust_remote_code"}
-# With one of these, generate() changes the prompt, feeds all of it anyway, or returns something for each of its tokens.
-_NEED_THE_WHOLE_PROMPT = (
-    *("token_healing", "assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"),
-    *("output_hidden_states", "output_attentions"),
-)
 
 
 class _Memory(NamedTuple):
@@ -67,13 +56,13 @@ class AutomaticCache:
         return memory
 
     def generate(self, model: Any, stock: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = {name: x for name, x in (*zip(_ARGUMENTS, args, strict=False), *kwargs.items()) if x is not None}
+        given = by_name(args, kwargs)
         if _has_its_own_cache(model, given):
             return stock(*args, **kwargs)
         memory = self.memory_for(model)
         cache = memory.empty.fork()
         kwargs = {name: x for name, x in kwargs.items() if name != "past_key_values"} | {"cache": cache}
-        if _option(model, given, "cache_implementation"):  # a checkpoint's default
+        if option(model, given, "cache_implementation"):  # a checkpoint's default
             kwargs["cache_implementation"] = None
         if (prompts := _reusable(model, cache, given)) is None:
             return generate(model, stock, *args, **kwargs)
@@ -112,45 +101,22 @@ class AutomaticCache:
             prefixes.drop_oldest()
 
 
-def _option(model: Any, given: Mapping[str, Any], name: str) -> Any:
-    configs = given.get("generation_config"), model.generation_config
-    values = given.get(name), *(getattr(config, name, None) for config in configs)
-    return next((value for value in values if value is not None), None)
-
-
 def _has_its_own_cache(model: Any, given: Mapping[str, Any]) -> bool:
     """An assistant's cache belongs to the model that it assists."""
     is_chosen = given.keys() & {"cache", "past_key_values", "cache_implementation", "custom_generate"}
-    return bool(is_chosen or given.get("use_cache") is False or _option(model, given, "is_assistant"))
+    return bool(is_chosen or given.get("use_cache") is False or option(model, given, "is_assistant"))
 
 
 def _reusable(model: Any, cache: Cache, given: Mapping[str, Any]) -> _Prompts | None:
     """None if the call has to be read from its start. It then shares nothing with any other."""
-    ids, mask = given.get("inputs", given.get("input_ids")), given.get("attention_mask")
-    adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
-    if getattr(adapter, "is_prompt_learning", False) or any(_option(model, given, x) for x in _NEED_THE_WHOLE_PROMPT):
+    if (prompts := readable_ahead(model, cache.state.settings, given)) is None:
         return None
-    if not (isinstance(ids, Tensor) and ids.ndim == 2 and ids.numel()) or has_hooked_layers(model):
+    rows, width = prompts.ids.shape
+    if rows > _FEW_ROWS and width <= _SHORT_PROMPT:
         return None
-    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == ids.shape):
-        return None
-    (rows, width), settings, tokens = ids.shape, cache.state.settings, ids.cpu().numpy()
-    real = inferred_mask(model, tokens, given) if mask is None else mask.bool().cpu().numpy()
-    if not real[:, -1].all() or real.sum(1).min() < 2 or (rows > _FEW_ROWS and width <= _SHORT_PROMPT):
-        return None
-    if not settings.model.can_continue(width - 1 if real.all() else 0, width):
-        return None
-    check_context(text_config(model), int(real.sum(1).max()))
-    options = vars(GenerationConfig()).keys() | _NOT_FOR_THE_MODEL
     try:
-        ids = checked_ids(ids, model).to(input_device(model))
-        media = MediaPrompt.checked(model, ids, {name: x for name, x in given.items() if name not in options})
-        if media is not None and not (rows == 1 and real.all()):
-            if not media.is_plain_text or "token_type_ids" in given:
-                return None
-            media = None
-        keys = prompt_keys(model, settings, tokens, width - 1)
-        return _Prompts(ids, real, media, Key(keys[0], tuple(keys)))
+        keys = prompt_keys(model, cache.state.settings, prompts.ids.cpu().numpy(), width - 1)
+        return _Prompts(*prompts, Key(keys[0], tuple(keys)))
     except (InvalidInput, UnsupportedModel):
         return None
 

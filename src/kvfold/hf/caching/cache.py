@@ -50,6 +50,7 @@ class Cache(PassCache):
         *,
         scales: FP8Scales | Literal["dynamic"] | None = None,
         latent: Path | str | None = None,
+        sparse: bool | float | None = None,
         snapshot_interval: int = 64,
         snapshot_bytes: int | str | None = None,
     ) -> None:
@@ -60,7 +61,7 @@ class Cache(PassCache):
             scales, source = checkpoint_scales(model), "checkpoint"
         fixed: Any = None if isinstance(scales, str) and scales == "dynamic" else scales
         projections = None if latent is None else load_projections(latent)
-        options = fixed, source, projections, snapshot_interval, snapshot_bytes
+        options = fixed, source, projections, snapshot_interval, snapshot_bytes, sparse
         settings = Settings.of(shape, pools, format, evict, prune, *options)
         self._bind(model, settings.with_gains(key_gains(model, shape.windows)) if settings.takes_gains else settings)
 
@@ -82,7 +83,7 @@ class Cache(PassCache):
         return self.state.nbytes
 
     def stats(self) -> CacheStats:
-        return describe(self.state.settings, self.state.rows, self.nbytes, self.state.backend.name, self.state.ran)
+        return describe(self.state.settings, self.state.rows, self.nbytes, self.state.backend, self.state.ran)
 
     def held_positions(self, layer: int, row: int = 0) -> list[Tensor]:
         """For each KV head of a layer, the places among the row's real tokens of those that it holds."""

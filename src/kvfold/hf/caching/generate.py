@@ -13,12 +13,15 @@ from torch import Tensor
 from kvfold.cache.ragged import Mask
 from kvfold.cache.sequence import UNKNOWN, Sequence, encode_ids
 from kvfold.errors import InvalidInput
+from kvfold.formats import BUNDLE_TOKENS
 from kvfold.hf import internals
 from kvfold.hf.attaching.overrides import Method
 from kvfold.hf.attaching.steps import ATTACHMENT, attachment_of, first_values
+from kvfold.hf.caching.arguments import by_name, inferred_mask, option, readable_ahead
 from kvfold.hf.caching.cache import Cache
 from kvfold.hf.caching.forward import find_cache
 from kvfold.hf.caching.padding import crop_rows, mask_of, resume_column, select_rows
+from kvfold.hf.caching.prefill import read_prompt
 from kvfold.hf.caching.tokens import first_invocation, media_of, token_ids
 from kvfold.hf.images.media import MediaPrompt
 from kvfold.hf.model import invocations, refuse_prefix_tuning
@@ -44,6 +47,8 @@ def generate(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
         prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         cache.state.undo, cache.state.media = cache.state.rows, media_prompt(model, prompt, kwargs)
         _rewind(model, cache, prompt, kwargs)
+        if cache.state.settings.sparse is not None and cache.state.backend.has_sparse:
+            _read_in_chunks(model, cache, by_name(args, kwargs))
         given = next(
             (x for x in (kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), prompt) if x is not None), None
         )
@@ -131,6 +136,20 @@ def _rewind(model: Any, cache: Cache, prompt: Any, options: dict[str, Any]) -> N
     cache.state.rows = rows if columns == rows.columns else crop_rows(rows, columns)
 
 
+def _read_in_chunks(model: Any, cache: Cache, given: dict[str, Any]) -> None:
+    """All of a long prompt but its last token. The tokens of one pass would attend to all of each other."""
+    seen, undo, media = cache.state.rows.columns, cache.state.undo, cache.state.media
+    given = {name: x for name, x in given.items() if x is not cache}
+    if media or invocations(model) or option(model, given, "prefill_chunk_size"):
+        return
+    if (prompts := readable_ahead(model, cache.state.settings, given)) and prompts.ids.shape[1] - seen > BUNDLE_TOKENS:
+        mask = torch.from_numpy(prompts.real[:, :-1]).to(prompts.ids)
+        try:
+            read_prompt(model, prompts.ids[:, seen:-1], cache, None, mask)
+        finally:
+            cache.state.undo = undo
+
+
 def _shared_columns(model: Any, rows: Rows, ids: NDArray[np.int32], real: Mask, is_placeholder: Mask) -> int:
     held, width, settings = mask_of(rows), min(rows.columns, ids.shape[1]), rows.sequences[0].settings
     cached, held = _cached_rows(rows)[:, :width], held[:, :width]
@@ -157,18 +176,6 @@ def _cached_rows(rows: Rows) -> NDArray[np.int32]:
 def _drops_images(rows: Rows, columns: int, is_placeholder: Mask) -> bool:
     width = min(rows.columns, is_placeholder.shape[1])
     return bool((is_placeholder[:, columns:width] & (_cached_rows(rows)[:, columns:width] < 0)).any())
-
-
-def inferred_mask(model: Any, ids: NDArray[np.int32], options: Mapping[str, Any]) -> Mask:
-    """generate() takes the pad token for padding, unless it also ends a text."""
-    configs = options.get("generation_config"), model.generation_config
-    pad, end = (
-        next((x for x in (options.get(name), *(getattr(c, name, None) for c in configs)) if x is not None), None)
-        for name in ("pad_token_id", "eos_token_id")
-    )
-    is_pad = pad is not None and (end is None or int(pad) not in torch.as_tensor(end))
-    mask: Mask = ids != int(pad) if is_pad and pad is not None else np.ones(ids.shape, np.bool_)
-    return mask
 
 
 def _identified(model: Any, sequence: Sequence, ids: NDArray[np.int32]) -> Sequence:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvfold.backends.base import Backend
 from kvfold.cache.settings import Settings
 from kvfold.sizes import readable_bytes
 from kvfold.storage.cache_file import Rows
@@ -20,7 +21,10 @@ class CacheStats:
     fp8_scales: str | None  # "checkpoint", "given" or "dynamic"; None without FP8
     format: str
     backend: str
-    # These two are about the last pass, and not about what the cache holds.
+    sparse: float | None = None  # the threshold, if sparse attention was asked for
+    sparse_fallback: str | None = None  # why it attends to everything all the same
+    # These are about the last pass, and not about what the cache holds.
+    read_fraction: float = field(default=1.0, compare=False)  # of the history's keys, over all rows, layers and heads
     runner: str | None = field(default=None, compare=False)  # "native", "transformers" or "mixed"
     fallback_reason: str | None = field(default=None, compare=False)  # why it was not "native"
 
@@ -36,11 +40,13 @@ class CacheStats:
             parts.append(f"{self.fp8_scales} FP8 scales")
         if self.clipped_values:
             parts.append(f"{self.clipped_values:,} values clipped")
+        if self.sparse is not None:
+            parts.append(self.sparse_fallback or f"{self.read_fraction:.0%} read by the last pass")
         return ", ".join([*parts, f"{self.format} on the {self.backend} backend"])
 
 
 def describe(
-    settings: Settings, rows: Rows, nbytes: int, backend: str, ran: tuple[str | None, str | None]
+    settings: Settings, rows: Rows, nbytes: int, backend: Backend, ran: tuple[str | None, str | None]
 ) -> CacheStats:
     histories, (keys, values) = [x for sequence in rows.sequences for x in sequence.histories], settings.format
     uncompressed = len(rows.sequences) * settings.snapshots.row_bytes
@@ -51,6 +57,9 @@ def describe(
         uncompressed += (
             len(history.layers) * min(rows.columns, window - 1 if window else rows.columns) * geometry.token_bytes
         )
+    backend = histories[0].spec.body.backend if histories else backend
+    skipped, held = (sum(sequence.last_read[part] for sequence in rows.sequences) for part in (0, 1))
+    lacks_sparse = settings.sparse is not None and not backend.has_sparse
     return CacheStats(
         tokens_seen=rows.columns,
         tokens_held=round(np.concatenate([history.held for history in histories]).mean()) if histories else 0,
@@ -60,7 +69,10 @@ def describe(
         clipped_values=sum(int(sequence.clipped) for sequence in rows.sequences),
         fp8_scales=settings.scales_source,
         format=keys if keys == values else f"{keys} keys and {values} values",
-        backend=histories[0].spec.body.backend.name if histories else backend,
+        backend=backend.name,
+        sparse=settings.sparse,
+        sparse_fallback=f"all is read, since {backend.name} has no sparse attention" if lacks_sparse else None,
+        read_fraction=1 - skipped / max(held, 1),
         runner=ran[0],
         fallback_reason=ran[1],
     )

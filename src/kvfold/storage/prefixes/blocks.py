@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.history import History
-from kvfold.cache.pools import Pools
+from kvfold.cache.pools import Pool, Pools
 from kvfold.cache.segment import Segment
 from kvfold.cache.spec import LEAD_TOKENS, LayerSpec
+from kvfold.pages import Ids
 from kvfold.storage.container import Contents, require
 from kvfold.storage.histories import clean_pages, describe_history, page_fill, read_geometry, zero_unused
 
@@ -26,10 +27,10 @@ def make_block(histories: list[History], start: int, length: int, clipped: int) 
     for history in histories:  # all its layers at once, which takes a fraction of the calls
         for layer in history.layers:
             contents.manifest["layers"][str(layer)], clipped = describe_history(history, clipped), 0
-        for part, segment, columns, tokens in _parts(history, start, stop):
-            ids = segment.table.ids[:, columns]
-            fill = page_fill(np.full(len(ids), tokens), segment.pool.allocator.page_tokens)[:, columns]
-            pages = clean_pages(segment.pool, ids.ravel(), fill.ravel()).unflatten(0, ids.shape)
+        for part, pool, ids, columns, tokens in _parts(history, start, stop):
+            fill = page_fill(np.full(len(ids), tokens), pool.allocator.page_tokens)[:, columns]
+            clusters = [history.clusters] if history.clusters and part == "body" else []
+            pages = clean_pages(pool, ids.ravel(), fill.ravel(), clusters).unflatten(0, ids.shape)
             for layer in history.layers:
                 contents.add(f"layers.{layer}.{part}", pages[history.streams_of(layer)])
     return contents, stop
@@ -37,8 +38,8 @@ def make_block(histories: list[History], start: int, length: int, clipped: int) 
 
 def blank_history(first_block: Contents, layer: int, empty: History, length: int) -> History:
     """With room for `length` tokens, which blocks then fill."""
-    for part, segment, *_ in _parts(empty, 0, 1):  # before anything of the declared size is allocated
-        _pages(first_block, layer, part, segment, 1)
+    for part, pool, ids, *_ in _parts(empty, 0, 1):  # before anything of the declared size is allocated
+        _pages(first_block, layer, part, pool, len(ids), 1)
     spec, leading = empty.spec, np.full_like(empty.held, min(length, empty.spec.lead_tokens))
     lead, body = Segment.blank(spec.precise, leading), Segment.blank(spec.body, length - leading)
     return empty._replace(lead=lead, body=body, tokens=length)
@@ -47,9 +48,8 @@ def blank_history(first_block: Contents, layer: int, empty: History, length: int
 def copy_block(contents: Contents, histories: Mapping[int, History], start: int, stop: int) -> None:
     """Blocks have to come in order, as each replaces the last page of the one before."""
     for layer, history in histories.items():
-        for part, segment, columns, _ in _parts(history, start, stop):
-            ids, memory = segment.table.ids[:, columns], segment.pool.memory
-            memory.write(ids.ravel(), _pages(contents, layer, part, segment, ids.shape[1]).to(memory.device))
+        for part, pool, ids, *_ in _parts(history, start, stop):
+            pool.memory.write(ids.ravel(), _pages(contents, layer, part, pool, *ids.shape).to(pool.memory.device))
 
 
 def cut_block(contents: Contents, first_block: Contents, start: int, stop: int) -> None:
@@ -69,19 +69,20 @@ def cut_block(contents: Contents, first_block: Contents, start: int, stop: int) 
             contents.add(name, zero_unused(layout, kept, fill.ravel()).unflatten(0, fill.shape))
 
 
-def _pages(contents: Contents, layer: int, part: str, segment: Segment, count: int) -> Tensor:
+def _pages(contents: Contents, layer: int, part: str, pool: Pool, heads: int, count: int) -> Tensor:
     """The first `count` of each head."""
-    shape = len(segment.lengths), None, segment.pool.allocator.page_bytes
-    pages = contents.view(f"layers.{layer}.{part}", torch.uint8, *shape)
+    pages = contents.view(f"layers.{layer}.{part}", torch.uint8, heads, None, pool.allocator.page_bytes)
     require(pages.shape[1] >= count, "it has too few pages")
     return pages[:, :count].flatten(0, 1)
 
 
-def _parts(history: History, start: int, stop: int) -> Iterator[tuple[str, Segment, slice, int]]:
-    """Each segment that has some of the tokens, the columns of those pages, and its tokens before `stop`."""
-    lead = history.spec.lead_tokens
-    spans = ("lead", history.lead, start, min(stop, lead)), ("body", history.body, max(start - lead, 0), stop - lead)
-    for part, segment, begin, end in spans:
+def _parts(history: History, start: int, stop: int) -> Iterator[tuple[str, Pool, Ids, slice, int]]:
+    """Each part that has some of the tokens, those pages and their columns, and the part's tokens before `stop`."""
+    spec, lead = history.spec, history.spec.lead_tokens
+    for part, pool, ids, begin, end in (
+        ("lead", spec.precise, history.lead.table.ids, start, min(stop, lead)),
+        ("body", spec.body, history.body_ids, max(start - lead, 0), stop - lead),
+    ):
         if begin < end:
-            size = segment.pool.allocator.page_tokens
-            yield part, segment, slice(begin // size, -(-end // size)), end
+            columns = slice(begin // pool.allocator.page_tokens, -(-end // pool.allocator.page_tokens))
+            yield part, pool, ids[:, columns], columns, end

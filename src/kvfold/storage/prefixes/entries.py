@@ -76,7 +76,7 @@ def _load_pages(branch: Branch, settings: Settings, devices: Devices, length: in
 
     if layers:
         branch.read_blocks(length, take)
-    return histories, sum(clipped.values())
+    return {layer: history.arranged(length) for layer, history in histories.items()}, sum(clipped.values())
 
 
 def _without_past(sequence: Sequence) -> Sequence:
@@ -93,4 +93,6 @@ def _label(settings: Settings) -> str:
         parts.append(f"{policy_name(evict)}:{evict.budget or evict.compression_ratio}")
     if settings.prune:
         parts.append(f"think:{settings.prune.compression_ratio}")
+    if settings.sparse is not None:
+        parts.append(f"sparse:{settings.sparse}")
     return "+".join([*parts, "latent"] if settings.projections else parts)
