@@ -1,6 +1,6 @@
-"""Attention matching against KVzip in float32: bytes, KL and planted keys on four kinds of text, or the harder tasks.
+"""What attention matching loses in float32: bytes, KL and hidden numbers on some texts, or the harder tasks.
 
-Each text is read and replayed once for each format, and both policies then act on that at every ratio.
+Each text is read and replayed once for each format and policy, which then acts on that at every ratio.
 """
 
 import argparse
@@ -10,26 +10,26 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import MODEL, in_turns, load, start, table, texts
-from transformers import AutoTokenizer
+from common import MODEL, in_turns, start, table, texts
 
 import kvfold
 from kvfold.cache.sharing import shared_tokens
 from kvfold.evaluation.measure import Bench
-from kvfold.evaluation.reading import Read, read_family
+from kvfold.evaluation.reading import Read, families, read_family
 from kvfold.evaluation.tasks import TASKS, make_cases, share_found
 from kvfold.evaluation.trials import chat_frame
 from kvfold.setting import Setting
 from kvfold.text.tokens import encode_text
 
-FRONTIER = ["int8,int4+matching:0.8", "int8,int4+matching:0.88", "int8,int4+kvzip:0.88"]
-FRONTIER += [f"int4+{policy}:{ratio}" for ratio in (0.83, 0.905, 0.96) for policy in ("matching", "kvzip")]
-KEYS, LABELS = 10, ("pass key", "vault code", "ticket number")
+SETTINGS = ["int4+matching:0.83", "int4+matching:0.92"]
+LABELS = ("pass key", "vault code", "ticket number", "order number", "serial number")
+LABELS += ("locker code", "account number", "flight code", "badge number", "invoice number")
 INSTRUCTION = "Some numbers are hidden in the text below. Find them and remember them."
-SCORED, PASS = 256, 16  # a pass is shorter than the recent window, so it sees what single steps would
+SCORED, PASS = 192, 16  # a pass is shorter than the recent window, so it sees what single steps would
 
 
 class Document(NamedTuple):
@@ -40,21 +40,20 @@ class Document(NamedTuple):
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--tokens", type=int, default=6000)
-    parser.add_argument("--settings", nargs="+", default=FRONTIER, help="with each format, matching comes first")
-    parser.add_argument("--texts", nargs="+", choices=list(texts()), default=list(texts()))
+    parser.add_argument("--weights", choices=["int8", "int4"])
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--settings", nargs="+", default=SETTINGS)
+    parser.add_argument("--texts", nargs="+", default=list(texts()), help=f"files, or any of {', '.join(texts())}")
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), help="in place of the texts")
     parser.add_argument("--times", action="store_true", help="of reading the first text, and of decoding after it")
 
 
-def document(tokenizer: Any, kind: str, tokens: int) -> Document:
-    """The four texts share ten keys, at ten depths. Those of one text have different labels."""
-    ids, number = encode_text(tokenizer, texts()[kind][: 8 * (tokens + SCORED)]), list(texts()).index(kind)
-    keys, needles, questions = random.Random(0).sample(range(10_000, 100_000), KEYS), {}, []
-    for index in range(number, KEYS, len(texts())):
-        label, key = LABELS[index % len(LABELS)], keys[index]
-        needle = f"\n\nThe {label} is {key}. Remember it. {key} is the {label}.\n\n"
-        needles[(index + 0.5) / KEYS] = encode_text(tokenizer, needle)
+def document(tokenizer: Any, name: str, tokens: int) -> Document:
+    """The text hides a number for each label, once, at even depths. The questions come after the compression."""
+    ids = encode_text(tokenizer, (texts().get(name) or Path(name).read_text())[: 8 * (tokens + SCORED)])
+    keys, needles, questions = random.Random(0).sample(range(10**6, 10**7), len(LABELS)), {}, []
+    for index, (label, key) in enumerate(zip(LABELS, keys, strict=True)):
+        needles[(index + 0.5) / len(LABELS)] = encode_text(tokenizer, f"\n\nThe {label} is {key}.\n\n")
         opening, closing = chat_frame(tokenizer, INSTRUCTION, f"What is the {label}?")
         questions.append((closing + encode_text(tokenizer, f"The {label} is "), encode_text(tokenizer, str(key))))
     size = tokens - len(opening) - sum(map(len, needles.values()))
@@ -77,10 +76,7 @@ def outcome(model: Any, cache: kvfold.Cache, text: Document) -> tuple[torch.Tens
 
 def compressed(model: Any, tokenizer: Any, prompt: list[int], names: list[str]) -> Iterator[tuple[str, Read]]:
     """The exact cache comes first. A budget takes a reading of its own."""
-    families = defaultdict(list)
-    for setting in map(Setting.parse, ["exact", *names]):
-        families[setting.format if setting.compression_ratio else setting].append(setting)
-    for family in families.values():
+    for family in families([Setting.parse(name) for name in ["exact", *names]]):
         yield from zip(map(str, family), read_family(model, tokenizer, family, [prompt]), strict=True)
 
 
@@ -94,13 +90,14 @@ def on_texts(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
             kl = float((reference.exp() * (reference - predicted)).sum(-1).mean())
             smaller = cache.stats().uncompressed_nbytes / 2 / cache.nbytes  # than bfloat16
             results[name].append((smaller, kl, found))
-            print(f"{kind}, {name}: {smaller:.2f} times smaller, peak {peak:,}, KL {kl:.5f}, keys {found}", flush=True)
+            figures = f"{smaller:.2f} times smaller, peak {peak:,}, KL {kl:.5f}, {sum(found)} numbers"
+            print(f"{kind}, {name}: {figures}, after {time.process_time():.0f} s of CPU time", flush=True)
     rows = []
     for name, each in results.items():
         sizes, divergences, found = zip(*each, strict=True)
         figures = [f"{x:.4f}" for x in (*divergences, statistics.fmean(divergences))]
         rows.append([f"`{name}`", f"{min(sizes):.1f}", *figures, f"{sum(map(sum, found))}/{sum(map(len, found))}"])
-    table(["Setting", "Smaller", *options.texts, "Mean KL", "Keys"], rows)
+    table(["Setting", "Smaller", *(Path(x).name for x in options.texts), "Mean KL", "Numbers"], rows)
 
 
 def on_tasks(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
@@ -129,5 +126,5 @@ def on_times(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     options = start(__doc__, arguments)
-    tokenizer, model = AutoTokenizer.from_pretrained(options.model), load(torch.float32, name=options.model)
+    model, tokenizer = kvfold.load(options.model, options.weights, torch.float32, "cpu")
     (on_times if options.times else on_tasks if options.tasks else on_texts)(model, tokenizer, options)

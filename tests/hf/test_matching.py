@@ -6,12 +6,15 @@ import pytest
 import torch
 from models import assert_close, build, generate, logits, pair, prompt
 from oracle import assert_no_leaks, histories
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import kvfold
 from kvfold.evaluation.reading import read_family
-from kvfold.policies import fit
+from kvfold.pages import Budget
+from kvfold.policies import fit, matching
 from kvfold.policies.fit import Head, Queries
-from kvfold.runtime import refit
+from kvfold.runtime import compression, refit
+from kvfold.serving.requests import TooLarge
 from kvfold.setting import Setting
 
 
@@ -66,7 +69,66 @@ def test_the_references_give_the_models_own_attention_in_the_replay(family, monk
     monkeypatch.setattr(Queries, "split", lambda self: (self, self))
     heads = len(read(model, ids, kvfold.AttentionMatching(0.5, recent=4)).held_positions(1))
     weights = stock(ids.repeat(1, 2), output_attentions=True).attentions[1][0, :, 150:, :150].detach()
-    assert_close(masses[-1], weights.sum(-1).chunk(heads)[-1].T.flatten(), 0.02)  # the queries have 8 bits
+    expected = weights.sum(-1).chunk(heads)[-1].T.flatten()
+    assert_close(masses[-1][: len(expected)], expected, 0.02)  # the queries have 8 bits
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+def test_a_score_is_the_norm_of_the_models_own_attention_in_the_replay(family, monkeypatch):
+    monkeypatch.setattr(matching, "_BLOCK_LOGITS", 1)
+    (stock, model), ids, scores = pair(family), prompt(150), []
+    monkeypatch.setattr(kvfold.AttentionMatching, "score", lambda _, x: scores.append(x.attention) or x.attention)
+    read(model, ids, kvfold.AttentionMatching(0.5))
+    weights = stock(ids.repeat(1, 2), output_attentions=True).attentions[1][0, :, 150:, :150].detach()
+    assert_close(scores[0], weights.reshape(len(scores[0]), -1, 150).norm(dim=1), 1e-3)
+
+
+def test_the_rehearsal_reads_the_end_again_after_the_text_and_without_seeing_it(monkeypatch):
+    monkeypatch.setattr(matching, "_REHEARSAL_PASS", 30)
+    (stock, model), ids, found = pair("llama"), prompt(160), []
+    monkeypatch.setattr(compression, "fit_layer", lambda *x: found.append(x[3]) or (x[1], 0))
+    read(model, ids, kvfold.AttentionMatching(0.5))
+    (heads, _, width), attention, queries = found[1].codes.shape, stock.model.layers[1].self_attn, []
+    keys, expected = stock(ids).past_key_values.layers[1].keys[0], 0
+    for start, stop in ((120, 150), (150, 160)):
+        places = torch.cat([torch.arange(start), 160 + torch.arange(stop - start)])[None]
+        given = {"position_ids": places, "attention_mask": torch.ones_like(places), "output_hidden_states": True}
+        output = stock(ids[:, :stop], **given)
+        x = stock.model.layers[1].input_layernorm(output.hidden_states[1])
+        q = attention.q_proj(x).view(1, stop, -1, width).transpose(1, 2)
+        q = apply_rotary_pos_emb(q, q, *stock.model.rotary_emb(x, places))[0][0, :, start:] * attention.scaling
+        q, own = q.unflatten(0, (heads, -1)), output.past_key_values.layers[1].keys[0, :, start:]
+        is_seen = torch.ones(stop - start, 160 + stop - start).tril(160)
+        expected += (q @ torch.cat([keys, own], 1).mT[:, None] + is_seen.log()).softmax(-1).mean(1).sum(1)[:, :160]
+        queries.append(q.transpose(1, 2).flatten(1, 2))
+    queries = torch.cat(queries, 1)
+    assert_close((found[1].codes * found[1].units)[:, -queries.shape[1] :], queries, queries.abs().max().item() / 200)
+    torch.testing.assert_close(found[1].bonuses.float(), expected / 40 * 160 / 4, rtol=0.02, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_max_bytes_counts_the_reference_queries(family, monkeypatch):
+    model, ids, policy, sizes = pair(family)[1], prompt(300), kvfold.AttentionMatching(0.75), []
+    with monkeypatch.context() as patch:
+        patch.setattr(compression, "fit_layer", lambda *x: sizes.append(x[3].nbytes) or (x[1], 0))
+        read(model, ids, policy, "int8")
+    needed = read(model, ids, None, "int8").nbytes + sum(sizes)
+    cache = kvfold.Cache(model, "int8", policy, max_bytes=needed - sizes[0] // 2)
+    with pytest.raises(kvfold.OutOfPages, match="reference queries"):
+        kvfold.prefill(model, ids, cache)
+    assert cache.get_seq_length() == cache.state.settings.pools.release() == 0
+    cache = read(model, ids, policy, "int8", max_bytes=2 * needed)
+    assert_no_leaks(cache.state.settings.pools, cache)
+
+
+def test_the_engine_counts_the_reference_queries_too(model):
+    ids, setting = prompt(300), "int8+matching:0.75"
+    peak = read(model, ids, kvfold.AttentionMatching(0.75), "int8").state.settings.pools.budget.peak
+    assert 0.7 * peak > 1.5 * read(model, ids, None, "int8").nbytes
+    with kvfold.Engine(model, setting=setting, max_bytes=int(0.7 * peak)) as engine:
+        with pytest.raises(TooLarge):
+            engine.generate(kvfold.Request(ids[0].tolist(), 2))
+        assert engine.stats().used_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -76,6 +138,8 @@ def test_the_references_give_the_models_own_attention_in_the_replay(family, monk
         ("llama", "int4", torch.float16),
         ("gemma2", "fp8_e4m3", torch.bfloat16),
         ("qwen3", ("int4", "int2"), torch.float32),
+        ("deepseek_v3", "exact", torch.float32),
+        ("deepseek_v3", "int4", torch.float32),
     ],
 )
 def test_it_loses_less_than_eviction_alone(family, format, dtype, monkeypatch):
@@ -118,10 +182,19 @@ def test_a_later_document_leaves_the_earlier_fit_alone(model):
     assert cache.stats().tokens_held == 100
 
 
-def test_latents_are_evicted_with_no_fit():
-    cache = read(pair("deepseek_v3")[1], prompt(200), kvfold.AttentionMatching(0.5))
-    assert cache.stats().tokens_held == 100
-    assert not histories(cache)[0].has_biases
+@pytest.mark.parametrize("seed", range(3))
+def test_latents_move_only_where_that_leaves_the_logits_alone(seed):
+    torch.manual_seed(seed)
+    keys, free = torch.randn(200, 20), torch.arange(40) > 3
+    whole, kept = (Head(keys[:count], keys[:count, :16], torch.zeros(count)) for count in (200, 40))
+    reach = torch.tensor([3.0] * 4 + [0.0] * 12 + [0.1] * 4)
+    training, held_out = Queries(torch.randn(800, 20) * reach + reach, torch.zeros(800), 0.0).split()
+    found = fit.fit_latents(whole, kept, free, training)
+    change = (found.values - kept.values).abs()
+    assert torch.equal(found.keys, torch.cat([found.values, kept.keys[:, 16:]], 1))
+    assert not change[~free].any()
+    assert change[:, :4].mean() < 0.1 * change[:, 4:].mean()
+    assert fit.is_better(found, kept, whole, held_out)
 
 
 def test_a_padded_row_equals_its_run_alone(model):
@@ -159,6 +232,7 @@ def test_a_budget_bounds_the_pages_and_the_reference_queries(monkeypatch):
     model, counts = kvfold.attach(build("llama", num_hidden_layers=3)), []
     room = read(model, prompt(2 * 192 + 128), None).nbytes
     monkeypatch.setattr(refit, "fit_head", lambda *x: counts.append(len(x[3].vectors)) or fit.fit_head(*x))
+    monkeypatch.setattr(Budget, "hold", lambda *_: None)  # so that the peak is that of the pages
     cache = read(model, prompt(900), kvfold.AttentionMatching(budget=192))
     assert cache.state.settings.pools.budget.peak <= room
     assert cache.stats().tokens_held <= 192

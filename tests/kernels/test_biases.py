@@ -121,5 +121,3 @@ def test_a_fit_that_cannot_be_stored_is_refused():
     for biases, message in ((zeros + 1e6, "finite"), (zeros + torch.nan, "finite"), (zeros[:, 1:], "each of")):
         with pytest.raises(kvfold.InvalidInput, match=message):
             refit(history, pools, biases)
-    with pytest.raises(kvfold.InvalidInput, match="latents"):
-        refit(history._replace(spec=history.spec._replace(latent=True)), pools, zeros, torch.zeros(HEADS, 30, WIDTH))

@@ -38,8 +38,6 @@ def refit(
     replaced = present & (values is not None if replaced is None else replaced)
     if biases.shape != present.shape or (values is not None and values.shape != (*present.shape, geometry.value_width)):
         raise InvalidInput(f"A fit needs a bias and a value for each of {list(present.shape)} held tokens.")
-    if history.spec.latent and replaced.any():
-        raise InvalidInput("This model's latents are its keys too, so they cannot take fitted values. Use KVzip.")
     biases = biases.to(geometry.device, torch.float16).where(upload(present, geometry.device), 0.0)
     if not biases.isfinite().all():
         raise InvalidInput("A logit bias must be finite in float16. Clamp the fitted biases.")

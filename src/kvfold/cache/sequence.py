@@ -116,7 +116,7 @@ def encode_ids(ids: Iterable[int] | NDArray[np.integer]) -> bytes:
 
 
 def unpaged_bytes(sequences: Iterable[Sequence]) -> int:
-    """Of records, recurrent state and held queries. What sequences share counts once."""
+    """Of records, recurrent state and observed queries. What sequences share counts once."""
     return sum(unpaged_parts(sequences).values())
 
 
@@ -128,7 +128,6 @@ def unpaged_parts(sequences: Iterable[Sequence]) -> dict[int, int]:
         tensors = [*sequence.recurrent.tensors()] if sequence.recurrent else []
         tensors += [seen.queries for seen in sequence.pending.observations.values()] if sequence.pending else []
         parts |= {id(x): x.nbytes for x in tensors}
-        parts |= {id(x): x.nbytes for x in (sequence.pending.references or {}).values()} if sequence.pending else {}
     return parts
 
 

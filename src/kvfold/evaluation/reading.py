@@ -52,10 +52,7 @@ def families(settings: Sequence[Setting]) -> list[list[Setting]]:
 def read_family(
     model: Any, tokenizer: Any, family: Sequence[Setting], prompts: Sequence[list[int]], **options: Any
 ) -> list[Read]:
-    """A cache of the prompts, padded on the left, for each setting of one of the `families`.
-
-    KVzip can also follow attention matching in a family, since their replay gives the same scores.
-    """
+    """A cache of the prompts, padded on the left, for each setting of one of the `families`."""
     first = Cache(model, **family[0].cache_options(tokenizer), **options)
     first.state = watched = _Watched(model, first.state.settings)
     watched.stops_short = len(family) > 1

@@ -44,12 +44,30 @@ class Budget:
         self.limit = limit
         self.peak = 0  # the most bytes that were in use at once
         self.allocators: list[weakref.ref[Allocator]] = []
+        self._held: list[tuple[weakref.ref[Any], int]] = []
         self._lock = threading.RLock()
 
     @property
     def used(self) -> int:
         """Asking also takes back the pages of dead tables."""
-        return self.locked(lambda: sum(each.collect() for reference in self.allocators if (each := reference())))
+        return self.locked(self._count)
+
+    def hold(self, owner: object, nbytes: int, purpose: str) -> None:
+        """Counts bytes that lie in no page, for as long as their `owner` lives."""
+
+        def add() -> None:
+            self.check_room(nbytes, f" for {purpose}")
+            self._held.append((weakref.ref(owner), nbytes))
+            self.peak = max(self.peak, self.used)
+
+        self.locked(add)
+
+    def check_room(self, cost: int, purpose: str = "") -> None:
+        if (limit := self.limit) is not None and cost > (left := limit - self.used):
+            raise OutOfPages(
+                f"The cache needs {cost:,} more bytes{purpose}, and has {left:,} of its {limit:,} left. "
+                "Raise max_bytes, use a smaller format, or free a sequence or a fork."
+            )
 
     def locked(self, action: Callable[..., Result], *arguments: Any) -> Result:
         if self._lock._is_owned():  # type: ignore[attr-defined]
@@ -62,6 +80,11 @@ class Budget:
             if self._lock._is_owned():  # type: ignore[attr-defined]
                 self._lock.release()
             raise
+
+    def _count(self) -> int:
+        self._held = [(owner, nbytes) for owner, nbytes in self._held if owner() is not None]
+        pages = sum(each.collect() for reference in self.allocators if (each := reference()))
+        return pages + sum(nbytes for _, nbytes in self._held)
 
 
 class Allocator:
@@ -128,12 +151,7 @@ class Allocator:
         return np.arange(len(self._references) - 1, dtype=np.int32)
 
     def _lowest_free(self, count: int) -> Ids:
-        limit, cost = self.budget.limit, count * (self.page_bytes + ID_BYTES)
-        if limit is not None and cost > (left := limit - self.budget.used):
-            raise OutOfPages(
-                f"The cache needs {cost:,} more bytes, and has {left:,} of its {limit:,} left. "
-                "Raise max_bytes, use a smaller format, or free a sequence or a fork."
-            )
+        self.budget.check_room(count * (self.page_bytes + ID_BYTES))
         if len(self._free) < count:
             if (known := len(self._references) - 1) < self._in_use + count:
                 size, self._is_whole = self._slabs.slab_pages, False

@@ -50,14 +50,22 @@ class ReplayedLayer(Protocol):
     def softcap(self) -> float:
         """Of the logits; 0 is none."""
 
+    @property
     def scaled_queries(self) -> Tensor:
         """[heads, group, tokens, width] float32: the replay's, times the softmax scale."""
 
+    @property
     def own_keys(self) -> Tensor:
         """[heads, tokens, width] float32: the replay's."""
 
     def sink_logits(self) -> Tensor:
         """[heads, group]: what some models add to each softmax, or else minus infinity."""
+
+    def text_keys(self, sinks: int, start: int, stop: int) -> list[Tensor]:
+        """For each head, float32: the keys of the sequence's first `sinks` tokens, and then of those of the text."""
+
+    def mean_attention(self) -> Tensor:
+        """[heads, held tokens]: from all of the replay's queries, as if no token were hidden."""
 
     def most_attention(self, sinks: int, start: int, stop: int) -> Tensor:
         """[heads, stop - start]: the most that any query of the replay gives those tokens of the text, in a softmax
@@ -72,7 +80,11 @@ class Replay(Protocol):
     length: int  # of the whole sequence
     room: int | None  # for a replay, in the model's context
 
-    def run(self, ids: list[int], see: Callable[[ReplayedLayer], None]) -> None: ...
+    def run(self, ids: list[int], see: Callable[[ReplayedLayer], None], hidden: int = 0) -> None:
+        """The ids follow the sequence, whose last `hidden` tokens the model does not attend to."""
+
+    def count(self, references: References) -> References:
+        """Returns them. They count towards the cache's byte limit for as long as they live."""
 
 
 class Findings(NamedTuple):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 _RIDGE = 0.3  # times the mean diagonal of the normal equations
+_LATENT_RIDGE = 1.0  # all of a layer's heads share a latent, so each has fewer reference queries
+_LATENT_DAMPING = 0.25
 _ITERATIONS = 4
 _LARGEST_BIAS = 3.0
 _HELD_OUT = 8  # one query in so many judges the fit, and has no part in it
@@ -38,15 +40,16 @@ class References(NamedTuple):
     units: Tensor  # [heads, count, 1]
     outside: Tensor
     softcap: float
+    bonuses: Tensor | None = None  # [heads, held tokens]: what such queries add to the scores, for this fit only
 
     @staticmethod
-    def join(parts: Sequence["References"]) -> "References":
-        codes, units, outside, softcaps = zip(*parts, strict=True)
-        return References(torch.cat(codes, 1), torch.cat(units, 1), torch.cat(outside, 1), softcaps[0])
+    def join(parts: Sequence["References"], bonuses: Tensor | None = None) -> "References":
+        codes, units, outside, softcaps, _ = zip(*parts, strict=True)
+        return References(torch.cat(codes, 1), torch.cat(units, 1), torch.cat(outside, 1), softcaps[0], bonuses)
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.units.nbytes + self.outside.nbytes
+        return sum(x.nbytes for x in self if isinstance(x, Tensor))
 
     def of_head(self, head: int) -> Queries:
         return Queries(self.codes[head] * self.units[head], self.outside[head], self.softcap)
@@ -93,7 +96,27 @@ def answers_of(head: Head, references: Queries) -> Answers:
 
 def fit_head(whole: Head, kept: Head, free: Tensor, references: Queries) -> Head:
     """`kept`, with new biases and values where `free` [n] is True."""
-    target = answers_of(whole, references)
+    return _bounded(_fit(kept, free, references, answers_of(whole, references), _RIDGE), whole)
+
+
+def fit_latents(whole: Head, kept: Head, free: Tensor, references: Queries) -> Head:
+    """The same where each key begins with its value, so that a new value moves the logits too.
+
+    The change is damped in the directions that the queries read, and the biases are then fitted to the keys it gives.
+    """
+    target, width = answers_of(whole, references), kept.values.shape[1]
+    change = _fit(kept, free, references, target, _LATENT_RIDGE).values - kept.values
+    queries = references.vectors[:, :width]
+    cost = queries.T @ queries * (_LATENT_DAMPING * whole.values.square().sum(1).mean() / len(queries))
+    cost.diagonal().add_(1)
+    values = _bounded(kept._replace(values=kept.values + torch.linalg.solve_ex(cost, change.T).result.T), whole).values
+    moved = Head(torch.cat([values, kept.keys[:, width:]], 1), values, kept.biases)
+    return moved._replace(biases=_fit(moved, free, references, target, _LATENT_RIDGE, fits_values=False).biases)
+
+
+def _fit(
+    kept: Head, free: Tensor, references: Queries, target: Answers, ridge: float, fits_values: bool = True
+) -> Head:
     order = (~free).to(torch.uint8).argsort(stable=True)
     keys, values, biases = (x[order] for x in kept)
     count = int(free.sum())
@@ -101,18 +124,22 @@ def fit_head(whole: Head, kept: Head, free: Tensor, references: Queries) -> Head
     weights.clamp_(_LEAST_EXPONENT, -_LEAST_EXPONENT).exp_()
     own = weights[:, :count]
 
-    gains = 1 + _ridge(own, target.masses - weights.sum(1, True))[:, 0]
+    gains = 1 + _regress(own, target.masses - weights.sum(1, True), ridge)[:, 0]
     fitted = (biases[:count] + gains.clamp(min=1e-3).log()).clamp(-_LARGEST_BIAS, _LARGEST_BIAS)
     own *= (fitted - biases[:count]).exp()
     biases[:count] = fitted
 
-    weights /= weights.sum(1, True) + (1 - target.masses).clamp(min=0)
-    values[:count] += _ridge(own, target.outputs - weights @ values)
-    # Bounded by the head's own values, so that they fit every dtype that those did.
-    largest = whole.values.abs().amax()
-    values.clamp_(-largest, largest)
+    if fits_values:
+        weights /= weights.sum(1, True) + (1 - target.masses).clamp(min=0)
+        values[:count] += _regress(own, target.outputs - weights @ values, ridge)
     back = order.argsort()
     return Head(kept.keys, values[back], biases[back])
+
+
+def _bounded(fitted: Head, whole: Head) -> Head:
+    """By the head's own values, so that the new ones fit every dtype that those did."""
+    largest = whole.values.abs().amax()
+    return fitted._replace(values=fitted.values.clamp(-largest, largest))
 
 
 def is_better(fitted: Head, plain: Head, whole: Head, references: Queries) -> bool:
@@ -128,14 +155,14 @@ def is_better(fitted: Head, plain: Head, whole: Head, references: Queries) -> bo
     return bool(error(fitted) < error(plain))
 
 
-def _ridge(matrix: Tensor, targets: Tensor) -> Tensor:
+def _regress(matrix: Tensor, targets: Tensor, strength: float) -> Tensor:
     """Regularised least squares for each column of `targets`, by preconditioned conjugate gradients.
 
     The normal equations are never formed, so time and memory are linear in the number of tokens.
     """
     tiny = torch.finfo(matrix.dtype).tiny
     diagonal = matrix.square().sum(0)[:, None]
-    ridge = _RIDGE * diagonal.mean() + 1e-12
+    ridge = strength * diagonal.mean() + 1e-12
     residual = matrix.T @ targets
     solution, direction = torch.zeros_like(residual), residual / (diagonal + ridge)
     progress = (residual * direction).sum(0)

@@ -1,5 +1,6 @@
 """KVzip (Kim et al., arXiv 2505.23416)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -13,7 +14,6 @@ from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
 from kvfold.policies.base import ALL_QUERIES, Findings, HeldTokens, Replay, ReplayedLayer, ReplayPolicy
 from kvfold.policies.chat import ChatFrame, generation_prompt
-from kvfold.policies.fit import References
 
 _CUE_TOKENS = 8
 _SMALLEST_CHUNK = 16
@@ -53,26 +53,22 @@ class KVzip(ReplayPolicy):
         return tokens.attention.where(tokens.attention > 0, 1.0) if self.budget is None else tokens.attention
 
     def replay(self, replay: Replay) -> dict[int, Findings]:
-        """The model repeats the text a chunk at a time."""
-        found: dict[int, list[Findings]] = {}
+        """A token scores the most attention that it gets."""
+        scores = self._repeat(replay, lambda seen, start, stop: seen.most_attention(replay.sinks, start, stop))
+        return {layer: Findings(each) for layer, each in scores.items()}
+
+    def _repeat(self, replay: Replay, score: Callable[[ReplayedLayer, int, int], Tensor]) -> dict[int, Tensor]:
+        """The model repeats the text, and `score` is given each chunk's start and stop. Returns each layer's scores."""
+        found: dict[int, list[Tensor]] = {}
 
         def see(start: int, stop: int, seen: ReplayedLayer) -> None:
-            found.setdefault(seen.layer, []).append(self._examine(seen, replay, start, stop))
-
-        def joined(parts: list[Findings]) -> Findings:
-            references = [part.references for part in parts if part.references]
-            scores = torch.cat([part.scores for part in parts], 1).clamp(min=_SCORED)
-            return Findings(scores, References.join(references) if references else None)
+            found.setdefault(seen.layer, []).append(score(seen, start, stop))
 
         text, size = replay.text, self._chunk_size(replay)
         for start in range(0, len(text), size):
             chunk = text[start : start + size]
             replay.run(self.instruction(text[:start]) + chunk, partial(see, start, start + len(chunk)))
-        return {layer: joined(found.pop(layer)) for layer in list(found)}
-
-    def _examine(self, seen: ReplayedLayer, replay: Replay, start: int, stop: int) -> Findings:
-        """A token scores the most attention that it gets."""
-        return Findings(seen.most_attention(replay.sinks, start, stop))
+        return {layer: torch.cat(found.pop(layer), 1).clamp(min=_SCORED) for layer in list(found)}
 
     def fingerprint(self) -> list[list[int]] | None:
         if self.tokenizer is None:

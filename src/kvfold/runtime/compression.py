@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvfold.backends.base import Plan, RowPlan
-from kvfold.cache.compaction import compact, rebuild
+from kvfold.cache.compaction import begin_turn, compact, rebuild
 from kvfold.cache.history import History
 from kvfold.cache.pools import Pools
 from kvfold.cache.ragged import Mask, first
@@ -174,11 +174,12 @@ def _plan(sequence: Sequence, pending: Pending) -> tuple[Sequence, deque[Change]
     if not (targets or pruned):
         return sequence, deque()
     layers, keeps = sequence.by_layer(), dict[int, Mask]()
+    references = (pending.references or {}) if evict and evict.refits else {}
     for group, target in targets.items():
         assert evict is not None
-        chosen = select_tokens(evict, [layers[layer] for layer in group], target, _sinks(sequence, evict))
+        bonuses = [references[layer].bonuses if layer in references else None for layer in group]
+        chosen = select_tokens(evict, [layers[layer] for layer in group], target, _sinks(sequence, evict), bonuses)
         keeps.update(zip(group, chosen, strict=True))
-    references = (pending.references or {}) if evict and evict.refits else {}
     changes = deque(Change(x, keeps.get(x), x in pruned, references.get(x)) for x in sorted({*keeps, *pruned}))
     return sequence._replace(histories=tuple(layers.values()), judged_at=sequence.length), changes
 
@@ -202,6 +203,9 @@ def _apply(sequence: Sequence, change: Change, exact: tuple[Tensor, Tensor] | No
         changed, clipped = rebuild(history, keep, empty, keys, values)
     if change.references and settings.evict:
         sinks = _sinks(sequence, settings.evict)
+        if changed.spec.recent_tokens and not settings.has_budget:
+            # Beside so few tokens, the precise copies that the next turn would drop anyway take much of the room.
+            changed = begin_turn(changed)._replace(turn=None)
         with torch.autocast(geometry.device.type, enabled=False):
             changed, more = fit_layer(history, changed, keep, change.references, settings.evict, sinks, settings.pools)
         clipped += more

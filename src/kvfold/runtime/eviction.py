@@ -117,14 +117,16 @@ def _least_after_earlier_fits(sequence: Sequence, policy: Policy) -> int:
     return math.ceil(np.concatenate(records).mean()) + 2 * policy.recent_tokens if records else 0
 
 
-def select_tokens(policy: Policy, layers: list[History], target: int, sinks: int) -> list[Mask]:
-    """What each of the competing layers keeps. That includes the first `sinks` tokens."""
+def select_tokens(
+    policy: Policy, layers: list[History], target: int, sinks: int, bonuses: list[Tensor | None]
+) -> list[Mask]:
+    """What each of the competing layers keeps, once its bonuses are added to its scores. The first `sinks` stay."""
     width = max(int(history.held.max()) for history in layers)
 
     def side_by_side(per_layer: list[Tensor], fill: int) -> Tensor:
         return torch.cat([pad(x.cpu(), (0, width - x.shape[1]), value=fill) for x in per_layer])
 
-    scores = side_by_side([_score(policy, history) for history in layers], 0)
+    scores = side_by_side([_score(policy, *each) for each in zip(layers, bonuses, strict=True)], 0)
     positions = side_by_side([torch.from_numpy(history.dense_positions()) for history in layers], -1)
     protected = (positions < sinks) | (positions >= layers[0].tokens - policy.recent_tokens)
     # What was fitted under a ratio stays, and the rest share what is left.
@@ -137,9 +139,10 @@ def select_tokens(policy: Policy, layers: list[History], target: int, sinks: int
     return [part[:, : history.held.max()].numpy() for part, history in zip(parts, layers, strict=True)]
 
 
-def _score(policy: Policy, history: History) -> Tensor:
+def _score(policy: Policy, history: History, bonuses: Tensor | None) -> Tensor:
     tokens = LayerTokens(history)
     scores = policy.score(tokens)
     if not isinstance(scores, Tensor) or scores.shape != tokens.present.shape:
         raise InvalidInput(f"{type(policy).__name__}.score must return a tensor {list(tokens.present.shape)}.")
-    return scores.detach().float().contiguous()
+    scores = scores.detach().float().contiguous()
+    return scores if bonuses is None else scores.cpu() + bonuses

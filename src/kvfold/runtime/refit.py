@@ -9,7 +9,7 @@ from kvfold.cache.history import History
 from kvfold.cache.pools import Pools
 from kvfold.cache.ragged import Mask, first
 from kvfold.policies import Policy
-from kvfold.policies.fit import Head, References, fit_head, is_better
+from kvfold.policies.fit import Head, References, fit_head, fit_latents, is_better
 
 
 def fit_layer(
@@ -21,17 +21,17 @@ def fit_layer(
     """
     free, device = _free_tokens(kept, policy, sinks), kept.spec.geometry.device
     free &= (kept.held < whole.held)[:, None]
-    # A latent is its own key, so it cannot take a new value, and biases alone can do more harm than good.
-    if kept.spec.latent or not free.any():
+    if not free.any():
         return kept, 0
-    before, plain = _heads(whole), _heads(kept)
+    before, plain = heads_of(whole), heads_of(kept)
+    fit = fit_latents if kept.spec.latent else fit_head
     fitted, held_out = list(plain), {}
     for head in np.flatnonzero(free.any(1)).tolist():
         training, held_out[head] = references.of_head(head).split()
         is_free = torch.from_numpy(free[head, : kept.held[head]]).to(device)
         places = torch.from_numpy(np.flatnonzero(keep[head])).to(device)
         values = before[head].values[places].where(is_free[:, None], plain[head].values)
-        found = fit_head(before[head], plain[head]._replace(values=values), is_free, training)
+        found = fit(before[head], plain[head]._replace(values=values), is_free, training)
         if found.biases.isfinite().all() and found.values.isfinite().all():
             fitted[head] = found
         else:
@@ -44,7 +44,7 @@ def fit_layer(
         return refit(kept, pools, biases, values, free)
 
     result = stored()
-    after = _heads(result[0])
+    after = heads_of(result[0])
     if worse := [x for x in held_out if not is_better(after[x], plain[x], before[x], held_out[x])]:
         free[worse] = False
         del result
@@ -62,6 +62,8 @@ def _free_tokens(history: History, policy: Policy, sinks: int) -> Mask:
     return free
 
 
-def _heads(history: History) -> list[Head]:
-    parts = *history.decode(), history.dense_biases()
+def heads_of(history: History) -> list[Head]:
+    """The tokens of one layer, as attention sees them."""
+    keys, values = history.decode()
+    parts = torch.cat([values, keys], -1) if history.spec.latent else keys, values, history.dense_biases()
     return [Head(*(x[head, :count] for x in parts)) for head, count in enumerate(history.held.tolist())]

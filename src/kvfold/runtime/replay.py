@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +15,9 @@ from kvfold.cache.sequence import Observation, Sequence, encode_ids
 from kvfold.pages import Counts
 from kvfold.policies import ReplayPolicy
 from kvfold.policies.base import ReplayedLayer
+from kvfold.policies.fit import References
 from kvfold.runtime.feed import Feed
+from kvfold.runtime.refit import heads_of
 from kvfold.runtime.step import Listener
 
 # Runs the model over one feed, in a step that has the listener.
@@ -51,13 +54,19 @@ class _Replay:
         limit = model.rope_base if self.length <= (model.rope_base or 0) else limit
         self.room = None if limit is None else limit - self.length
 
-    def run(self, ids: list[int], see: Callable[[ReplayedLayer], None]) -> None:
-        def listen(layer: int, history: History, seen: Observation | None, keys: Tensor, values: Tensor) -> None:
-            if seen is not None and not history.spec.window:
+    def run(self, ids: list[int], see: Callable[[ReplayedLayer], None], hidden: int = 0) -> None:
+        def listen(layer: int, _: History, seen: Observation | None, keys: Tensor, values: Tensor) -> None:
+            if seen is not None and (history := self._sequence.history(layer)) and not history.spec.window:
                 with torch.autocast(keys.device.type, enabled=False):  # a policy's sums need float32
-                    see(_Layer(layer, history.of_layer(layer), len(self.text), seen, keys, values))
+                    see(_Layer(layer, history, len(self.text), seen, keys, values))
 
-        self._run(Feed(self._sequence, encode_ids(ids)), listen)
+        # A sliding window and recurrent state cannot go back, so they keep those tokens.
+        shown = tuple(x if x.spec.window else x.crop(x.tokens - hidden) for x in self._sequence.histories)
+        self._run(Feed(self._sequence._replace(histories=shown), encode_ids(ids)), listen)
+
+    def count(self, references: References) -> References:
+        self._sequence.settings.pools.budget.hold(references.codes, references.nbytes, "its reference queries")
+        return references
 
 
 @dataclass
@@ -73,9 +82,11 @@ class _Layer:
     def softcap(self) -> float:
         return self.seen.softmax.softcap
 
+    @cached_property
     def scaled_queries(self) -> Tensor:
         return torch.unflatten(self.seen.queries.float() * self.seen.softmax.scale, 0, (len(self.keys), -1))
 
+    @cached_property
     def own_keys(self) -> Tensor:
         return (torch.cat([self.values, self.keys], -1) if self.history.spec.latent else self.keys).float()
 
@@ -84,14 +95,28 @@ class _Layer:
             sinks = self.keys.new_full((len(self.seen.queries),), -torch.inf, dtype=torch.float32)
         return sinks.view(len(self.keys), -1)
 
+    def text_keys(self, sinks: int, start: int, stop: int) -> list[Tensor]:
+        heads = heads_of(self.history.crop(self.history.tokens - self.text_tokens + stop))
+        return [torch.cat([x.keys[: start - stop][:sinks], x.keys[start - stop :]]) for x in heads]
+
+    def mean_attention(self) -> Tensor:
+        held, count = self.history.held, self.keys.shape[1]
+        weights = self._weigh(self.history.spans(), int(held.max()), by_maximum=False)[:, :-count]
+        return weights * torch.from_numpy(first(held)) * (len(held) / (count * len(self.seen.queries)))
+
     def most_attention(self, sinks: int, start: int, stop: int) -> Tensor:
         starts, count = self.history.held - self.text_tokens + start, stop - start
         leading = np.minimum(starts, sinks)
         spans = self._between(leading * 0, leading) + self._between(starts, starts + count)
-        weights = self.keys.new_zeros(1, len(starts), 1, sinks + count + self.keys.shape[1], dtype=torch.float32)
+        weights = self._weigh(spans, sinks + count, by_maximum=True)
+        return weights.gather(1, torch.from_numpy(leading[:, None] + np.arange(count)))
+
+    def _weigh(self, spans: list[Span], most: int, by_maximum: bool) -> Tensor:
+        """For each head's tokens in the spans, which are `most` at most, and then for the replay's own."""
+        weights = self.keys.new_zeros(1, len(self.keys), 1, most + self.keys.shape[1], dtype=torch.float32)
         job = AttentionJob(self.seen.queries[None], weights, spans, None, self.keys[None], self.values[None])
-        self.history.spec.body.backend.weigh(job, self.seen.softmax, True)
-        return weights[0, :, 0].cpu().gather(1, torch.from_numpy(leading[:, None] + np.arange(count)))
+        self.history.spec.body.backend.weigh(job, self.seen.softmax, by_maximum)
+        return weights[0, :, 0].cpu()
 
     def _between(self, starts: Counts, stops: Counts) -> list[Span]:
         """The spans of each stream's held tokens from `starts` to `stops`."""
