@@ -131,8 +131,7 @@ class Caches(RuleBasedStateMachine):
     def save_and_load(self, number):
         cache, ids = self.pick(number)
         cache.save(path := Path(self.folder.name) / "cache.safetensors")
-        # Pages that two of a row's segments share in memory are apart once loaded.
-        loaded = kvfold.Cache.load(path, self.model, max_bytes=self.limit and max(self.limit, 2 * cache.nbytes))
+        loaded = kvfold.Cache.load(path, self.model, max_bytes=self.limit and max(self.limit, cache.nbytes))
         for row in range(len(cache.state.rows.sequences)):
             for old, new in zip(histories(cache, row), histories(loaded, row), strict=True):
                 assert all(map(torch.equal, old.decode(), new.decode()))

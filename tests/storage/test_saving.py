@@ -132,6 +132,20 @@ def test_backend_and_limit_are_chosen_on_loading(model, path):
         Cache.load(path, model, max_bytes=cache.nbytes // 2)
 
 
+@pytest.mark.parametrize("format", ["int4", "int2", "fp8_e4m3"])
+@pytest.mark.parametrize(("first", "turn"), [(96, 5), (96, 20), (103, 20), (70, 90)])
+def test_a_cache_loads_into_the_bytes_that_it_took(model, path, format, first, turn):
+    cache = kvfold.prefill(model, prompt(first), Cache(model, format))
+    logits(model, prompt(turn, seed=1), cache)
+    cache.save(path)
+    Cache.load(path, model, max_bytes=cache.nbytes)
+    loaded = Cache.load(path, model)
+    for cropped in (0, turn + 1):  # the second goes back to the turn, whose pages are shared
+        for each in (cache, loaded):
+            each.crop(-cropped)
+        assert torch.equal(*(logits(model, prompt(1, seed=2), each) for each in (cache, loaded)))
+
+
 @dataclass(frozen=True)
 class Oldest(kvfold.policies.Policy):
     def score(self, tokens):

@@ -21,7 +21,7 @@ from kvfold.checks import whole_number
 from kvfold.errors import InvalidInput
 from kvfold.formats import Layout
 from kvfold.formats.packing import Coded, biases_of, pack, raw_bits, unpack
-from kvfold.pages import Counts, Ids
+from kvfold.pages import Counts, Ids, PageTable
 from kvfold.storage.container import Contents, dtype_name, named_dtype, require
 
 _NO_TURN = -1
@@ -120,7 +120,7 @@ def read_layer(
         attention=_read_record(contents, f"{name}.scores", torch.float32, lead.lengths + body.lengths),
     )
     then = contents.optional(f"{name}.turn.tokens", torch.int64, len(lengths))
-    turns = None if then is None else _read_segment(contents, f"{name}.turn", spec.precise, streams)
+    turns = None if then is None else _read_segment(contents, f"{name}.turn", spec.precise, streams, recent)
     rows = []
     for row, tokens in enumerate(lengths.tolist()):
         own = slice(row * heads, (row + 1) * heads)
@@ -225,7 +225,8 @@ def _add_pages(
     contents.add(f"{name}.pages", clean_pages(pool, listed[np.sort(firsts)], filled, clusters))
 
 
-def _read_segment(contents: Contents, name: str, pool: Pool, streams: int) -> Segment:
+def _read_segment(contents: Contents, name: str, pool: Pool, streams: int, beside: Segment | None = None) -> Segment:
+    """It shares what pages it can with the segment `beside` it, as it did before the file held each apart."""
     lengths, size = contents.array(f"{name}.lengths", torch.int64, streams), pool.allocator.page_tokens
     require(lengths.min() >= 0, f"{name} has a negative length")
     if not lengths.any():
@@ -235,9 +236,26 @@ def _read_segment(contents: Contents, name: str, pool: Pool, streams: int) -> Se
     listed = page_fill(lengths, size) > 0
     is_whole = np.array_equal(np.unique(table[listed]), np.arange(len(pages))) and (table[~listed] == -1).all()
     require(is_whole, f"{name} lists pages that it does not have")
-    fresh = Segment.blank(pool, np.array([len(pages) * size]))
-    pool.memory.write(fresh.table.ids[0], pages.to(pool.memory.device))
-    return fresh.listing(np.where(listed, fresh.table.ids[0, table], np.int32(-1)), lengths)
+    ids, sources = np.full(len(pages), -1, np.int32), []
+    if beside is not None and beside.longest:
+        filled = np.zeros(len(pages), np.int64)
+        np.maximum.at(filled, table[listed], page_fill(lengths, size)[listed])
+        ids, sources = _pages_that_begin_with(pages, filled, beside), [beside.table]
+    if (is_new := ids < 0).any():
+        fresh = Segment.blank(pool, np.array([is_new.sum() * size]))
+        ids[is_new], sources = fresh.table.ids[0], [*sources, fresh.table]
+        pool.memory.write(ids[is_new], (pages if is_new.all() else pages[is_new]).to(pool.memory.device))
+    return Segment(pool, PageTable(pool.allocator, np.where(listed, ids[table], np.int32(-1)), sources), lengths)
+
+
+def _pages_that_begin_with(pages: Tensor, filled: Counts, segment: Segment) -> Ids:
+    """For each of `pages`, one of the segment's whose first `filled` tokens are the same, or else -1."""
+    own, found = np.unique(segment.table.ids[segment.table.ids >= 0]), np.full(len(pages), -1, np.int32)
+    for count in np.unique(filled).tolist():
+        starts = clean_pages(segment.pool, own, np.full(len(own), count)).numpy()
+        known = dict(zip(map(bytes, starts), own.tolist(), strict=True))
+        found[filled == count] = [known.get(bytes(page), -1) for page in pages.numpy()[filled == count]]
+    return found
 
 
 def _read_record(contents: Contents, name: str, dtype: torch.dtype, held: Counts) -> Ragged | None:
