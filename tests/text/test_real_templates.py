@@ -260,3 +260,22 @@ def test_a_spent_budget_closes_the_reasoning_as_the_template_does(name, closing)
     tokenizer = tokenizer_of(name)
     reasoning = reply_form(tokenizer).request_fields([], budget=5)["reasoning"]
     assert tokenizer.decode(reasoning.closing_ids) == closing
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "gemma3", "qwen3_vl"])
+def test_the_images_of_results_reach_the_prompt(name):
+    def encode_images(messages, tools, **options):
+        prompts.append(tokenizer.decode(ids := encode_chat(tokenizer, messages, tools, **options)))
+        assert [x["image"] for m in messages for x in m["content"] if isinstance(x, dict) and "image" in x] == images
+        return ids, {}
+
+    tokenizer, prompts, images = tokenizer_of(name), [], [b"a", b"b"]
+    calls = [{"id": x, "type": "function", "function": {"name": "look", "arguments": {}}} for x in "ab"]
+    messages = [{"role": "user", "content": "Look."}, {"role": "assistant", "content": "", "tool_calls": calls}]
+    for x in "ab":
+        parts = [{"type": "text", "text": f"Result {x}."}, {"type": "image", "image": x.encode()}]
+        messages.append({"role": "tool", "tool_call_id": x, "content": parts})
+    chats = ChatFormat(tokenizer, None, encode_images=encode_images, image_faults=lambda given: [None] * len(given))
+    chats.prompt(Chat(messages))
+    assert (prompts[0].count("image|>") + prompts[0].count("image_pad") + prompts[0].count("of_image")) == 2
+    assert prompts[0].index("Result a.") < prompts[0].index("Result b.")

@@ -5,7 +5,9 @@ as it grows.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
 
 from kvfold.text.calls import CallForm
 from kvfold.text.conversation import Content, Message, Tool, joined
@@ -15,6 +17,7 @@ from kvfold.text.tokens import with_markers
 
 SOURCE = "kvfold_source"  # the index of the message that a folded one begins with
 _NO_QUESTION = "..."
+_MOVED_IMAGE = "[The image follows.]"
 
 
 def folded(
@@ -30,7 +33,7 @@ def folded(
     count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
     system = joined([*(x["content"] for x in messages[:count]), _described(() if lists_tools else tools, form)], "\n\n")
     opening = [{"role": "system", "content": system, SOURCE: 0}] if count or system else []
-    rest = list(_with_calls(numbered[count:], template, form, is_native))
+    rest = list(_with_images_shown(_with_calls(numbered[count:], template, form, is_native), template))
     if not _can_begin(messages[count:], "s" * len(opening), template, lists_tools):
         rest.insert(0, {"role": "user", "content": _NO_QUESTION, SOURCE: count})
     result = _in_turns(opening + rest, template)
@@ -98,6 +101,21 @@ def _results_as_text(results: list[Message], has_role: bool) -> list[Message]:
     opening, closing = with_markers("<tool_response>\n"), with_markers("\n</tool_response>")
     content = joined([joined([opening, result["content"], closing]) for result in results], "\n")
     return [{"role": "user", "content": content, SOURCE: results[0][SOURCE]}]
+
+
+def _with_images_shown(messages: Iterable[Message], template: Template) -> Iterator[Message]:
+    """Images that the template would drop from results follow them in a user's message."""
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        images: list[dict[str, Any]] = []
+        for message in group:
+            parts = message["content"]
+            if not are_results or isinstance(parts, str) or not template.drops_images_of_results:
+                yield message
+                continue
+            images += [part for part in parts if "image" in part]
+            yield message | {"content": joined([part.get("text", _MOVED_IMAGE) for part in parts], "\n")}
+        if images:
+            yield {"role": "user", "content": images, SOURCE: message[SOURCE]}
 
 
 def _in_turns(messages: list[Message], template: Template) -> list[Message]:

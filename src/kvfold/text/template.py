@@ -108,6 +108,20 @@ class Template:
         exact = [form for form in forms if PROBED_CALL.name + form.pieces[1] in text]
         return next(iter(exact or [form for form in forms if not form.is_bare]), None)
 
+    @cached_property
+    def drops_images_of_results(self) -> bool:
+        """Although it shows a user's."""
+        text = {"type": "text", "text": QUESTION["content"]}
+        parts, call = [text, {"type": "image"}, text], {"id": "a", "function": PROBED_CALL._asdict()}
+        pieces = self.rendered([{"role": "user", "content": parts}]).split(QUESTION["content"])
+        mark = pieces[1].strip() if len(pieces) == 3 else ""
+        messages: list[Message] = [
+            {"role": "user", "content": [text]},
+            {"role": "assistant", "content": [], "tool_calls": [call]},
+            {"role": "tool", "content": parts, "tool_call_id": "a", "name": PROBED_CALL.name},
+        ]
+        return mark not in self.rendered(list(map((self.call_style or CallStyle()).applied, messages)))
+
     def shows(self, *shapes: str) -> bool:
         """Whether every text of such conversations comes out, in order.
 
