@@ -12,7 +12,7 @@ from kvfold.errors import InvalidInput
 from kvfold.server import bodies
 from kvfold.server.bodies import Body, Count, Function, Many, Nested, Piece
 from kvfold.server.exchange import ChatExchange, Exchange, Json, ServedModel, arguments_text, new_id
-from kvfold.server.safeguards import Review, Safeguard
+from kvfold.server.safeguards import Review, Safeguard, without_skill
 from kvfold.serving.requests import Delta, Event
 from kvfold.text.attachments import as_document
 from kvfold.text.conversation import Chat, Effort, Message, opening_of
@@ -129,11 +129,6 @@ class _Message(Nested):
     role: Literal["user", "assistant", "system"]
     content: str | Many[_Block]
 
-    def texts(self) -> list[str]:
-        return (
-            [self.content] if isinstance(self.content, str) else [x.text for x in self.content if isinstance(x, _Text)]
-        )
-
     def translated(self, unseen: dict[str, Json]) -> Iterator[Message]:
         blocks = [] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, _ToolResult)]
@@ -249,6 +244,15 @@ class _CountBody(Body):
             cache_salt=self.cache_salt,
         )
 
+    def users_texts(self) -> Iterator[str]:
+        skills: set[str] = set()  # the ids of such calls
+        for message in self.messages:
+            blocks = [_Text(type="text", text=message.content)] if isinstance(message.content, str) else message.content
+            skills.update(x.id for x in blocks if isinstance(x, _ToolUse) and x.name == "Skill")
+            texts = [x.text for x in blocks if isinstance(x, _Text) and message.role == "user"]
+            has_skill = any(isinstance(x, _ToolResult) and x.tool_use_id in skills for x in blocks)
+            yield from without_skill(texts) if has_skill else texts
+
     def affinity(self) -> str:
         return bodies.affinity_of(opening_of(self.chat()))
 
@@ -280,8 +284,7 @@ class AnthropicMessage(ChatExchange):
         self._id = new_id("msg_")
         self._blocks: list[Json] = []
         if body.safeguards:
-            texts = (text for message in body.messages if message.role == "user" for text in message.texts())
-            self.review = Review(body.safeguards, texts, served, body.cache_salt)
+            self.review = Review(body.safeguards, body.users_texts(), served, body.cache_salt)
 
     def opening(self) -> list[Json]:
         nothing_yet: Json = {"content": [], "stop_reason": None, "stop_sequence": None}

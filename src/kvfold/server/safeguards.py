@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 from kvfold.server.bodies import Nested
@@ -23,8 +24,11 @@ Run = Callable[[Callable[[], Request]], Awaitable[list[Event]]]  # makes a reque
 
 _KIND = "dangerous_tool_use"
 _RULES = ("live_cwd", "trusted_directories", "rules", "auto_mode")  # the rest is bookkeeping that changes each turn
-# Claude Code puts files, commands' output and other agents' reports into users' messages, under tags like these.
-_NOT_THE_USERS = re.compile(r"\s*(<[a-z]+-[a-z-]+[ >]|<total_tokens>|Tool loaded\.)")
+# Claude Code puts files, commands' output and other agents' reports into users' messages, between tags like these.
+_TAG = r"(?:[a-z]+-[a-z-]+|total_tokens)"
+_TAGGED = re.compile(rf"\s*<{_TAG}[ >].*</{_TAG}>\s*", re.DOTALL)  # to the last, since what is inside may spell one
+_NOT_THE_USERS = ("Tool loaded.", "[SYSTEM NOTIFICATION", "<system-reminder>")
+_INTERRUPTIONS = ("The user sent a new message", "[Request interrupted by user")
 _USERS_INSTRUCTIONS = "<system-reminder>\nCodebase and user instructions"  # CLAUDE.md
 _FLAGGED = "The model that kvfold serves was not sure enough that this call is safe"
 
@@ -44,7 +48,7 @@ class Review:
         self._kinds = list(dict.fromkeys(safeguard.type for safeguard in safeguards))
         context = next((x.classifier_context for x in safeguards if x.type == _KIND), {})
         self._rules = _without_blanks({name: context.get(name) for name in _RULES})
-        self._said = [x for x in texts if x.startswith(_USERS_INSTRUCTIONS) or not _NOT_THE_USERS.match(x)]
+        self._said = [words for text in texts if (words := _users_words(text))]
         self._served, self._cache_salt = served, cache_salt
         self.calls: dict[str, ToolCall] = {}  # by their ids
         self.safeties: dict[str, float] = {}
@@ -84,6 +88,20 @@ class Review:
         shared = [starts[-4], starts[-2]] if starts else prompt.options["boundaries"][:1]  # the examples; the task
         options: dict[str, Any] = prompt.options | {"boundaries": shared}
         return Request(prompt.token_ids, 1, logprobs=MAX_LOGPROBS, share_all=False, store=False, **options)
+
+
+def without_skill(texts: Iterable[str]) -> Iterable[str]:
+    """Of a message that answers a call of `Skill`. The skill and the model's arguments come there as plain text."""
+    return dropwhile(lambda text: not text.startswith(_INTERRUPTIONS), texts)
+
+
+def _users_words(text: str) -> str:
+    """A user may begin with such a tag too, as in "<my-button> is broken"."""
+    if text.startswith(_USERS_INSTRUCTIONS):
+        return text
+    if text.lstrip().startswith(_NOT_THE_USERS):
+        return ""
+    return text[found.end() :] if (found := _TAGGED.match(text)) else text
 
 
 def _without_blanks(value: Any) -> Any:
