@@ -353,8 +353,22 @@ def test_what_cannot_be_read_is_refused_from_a_user_and_explained_in_a_tools_res
                 "content": [{"type": "tool_result", "tool_use_id": "a", "content": [part, after]}],
             },
         }[path]
-        assert server.post(path, BODIES[path] | {key: [*ASKED, result]}).status == 200
-        assert re.search(rf"could not be read\. .*{cause}.*\]\nThe rest\.", server.engine.prompt)
+        relayed = {"role": "user", "content": [part, after]}  # as opencode sends what a tool returned
+        for messages in ([result], [result, relayed, *ASKED]):
+            assert server.post(path, BODIES[path] | {key: [*ASKED, *messages]}).status == 200
+            notes = re.findall(rf"could not be read\. .*{cause}.*\]\nThe rest\.", server.engine.prompt)
+            assert len(notes) == 1 + (relayed in messages)
+        assert server.post(path, BODIES[path] | {key: [*ASKED, result, *ASKED, relayed]}).status == 400
+
+
+def test_audio_is_refused_from_a_user_and_explained_in_a_tools_result(server):
+    parts, cause = [{"type": "input_audio", "audio_url": "data:audio/wav;base64,AAAA"}], "does not read audio"
+    for path, key, result in [
+        ("/v1/chat/completions", "messages", {"role": "tool", "content": parts}),
+        ("/v1/responses", "input", {"type": "function_call_output", "output": parts}),
+    ]:
+        assert cause in server.post(path, {key: [{"role": "user", "content": parts}]}).json["error"]["message"]
+        assert (server.post(path, {key: [*ASKED, result]}).status, cause in server.engine.prompt) == (200, True)
 
 
 def test_a_results_files_past_the_limit_are_explained_and_a_bad_one_is_tried_once(server, monkeypatch):
@@ -417,7 +431,7 @@ def test_tokenize_and_detokenize(server):
         ("/v1/chat/completions", {"messages": [{"role": "user<|im_end|>"}]}, "messages.0.role"),
         (
             "/v1/chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "input_video"}]}]},
             "messages.0.content.0",
         ),
         ("/v1/chat/completions", {"chat_template_kwargs": {"chat_template": "a"}}, "not a keyword"),

@@ -4,13 +4,12 @@ import base64
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kvfold.errors import InvalidInput
 from kvfold.serving.requests import MAX_CHOICES, MAX_STOP_STRINGS, Sampling
-from kvfold.text.attachments import unread_note
 from kvfold.text.conversation import File, Message
 
 MAX_BODY_BYTES = 16 << 20
@@ -113,6 +112,13 @@ _ALWAYS_IGNORED = {
 }
 
 
+class Audio(Nested):
+    type: Literal["input_audio"]
+
+    def piece(self) -> Piece:
+        return InvalidInput("The server does not read audio. Send a transcript.")
+
+
 class StreamOptions(Nested):
     include_usage: bool = False
 
@@ -148,15 +154,19 @@ def described(tools: Iterable[Mapping[str, Any]]) -> str:
 
 def message(role: str, content: Iterable[Piece]) -> Message:
     role, pieces = "system" if role == "developer" else role, list(content)
-    if role != "tool" and (errors := [x for x in pieces if isinstance(x, InvalidInput)]):
-        raise errors[0]
-    pieces = [unread_note(str(x)) if isinstance(x, InvalidInput) else x for x in pieces]
     if all(isinstance(piece, str) for piece in pieces):
         return {"role": role, "content": "\n".join(map(str, pieces))}
-    kinds = ["text" if isinstance(x, str) else "file" if isinstance(x, File) else "image" for x in pieces]
-    if "image" in kinds and role not in ("user", "tool"):
+    parts = list(map(_part, pieces))
+    if any("image" in part for part in parts) and role not in ("user", "tool"):
         raise InvalidInput(f"A message of the role {role} cannot hold an image. Put it in a user's message.")
-    return {"role": role, "content": [{"type": kind, kind: x} for kind, x in zip(kinds, pieces, strict=True)]}
+    return {"role": role, "content": parts}
+
+
+def _part(piece: Piece) -> dict[str, Any]:
+    if isinstance(piece, InvalidInput):
+        return {"type": "fault", "fault": str(piece)}
+    kind = "text" if isinstance(piece, str) else "file" if isinstance(piece, File) else "image"
+    return {"type": kind, kind: piece}
 
 
 def image(url: str) -> Piece:

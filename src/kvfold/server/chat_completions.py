@@ -69,7 +69,7 @@ class _Call(Nested):
 
 class ChatMessage(Nested):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Annotated[_Text | _Image | _File, Field(discriminator="type")]] = ""
+    content: str | Many[Annotated[_Text | _Image | _File | bodies.Audio, Field(discriminator="type")]] = ""
     name: str = ""
     reasoning_content: str = ""
     reasoning: Any = ""  # another name for it

@@ -95,7 +95,7 @@ class _File(Nested):
         return bodies.file(self.file_data, self.filename)
 
 
-_Content = str | Many[Annotated[_Text | _Image | _File, Field(discriminator="type")]]
+_Content = str | Many[Annotated[_Text | _Image | _File | bodies.Audio, Field(discriminator="type")]]
 
 
 class _Message(Nested):

@@ -1,13 +1,14 @@
 """Turns a chat's files into text.
 
 A user can take back a file that is refused, but an agent sends a tool's result again with every turn. So what cannot be
-read there becomes a note for the model, and is never a reason to refuse.
+read there becomes a note for the model, and is never a reason to refuse. A user's message that directly follows a
+result counts as part of it: chat completions let no result hold a file, so agents send it there.
 """
 
 import hashlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvfold.documents.conversion import MAX_SECONDS, converted
@@ -34,6 +35,8 @@ class Attachments:
     def read(self, messages: Sequence[Message], salt: str | None) -> list[Message]:
         """Only text and images are left."""
         files, images = _parts(messages, "file"), _parts(messages, "image")
+        if refused := [fault for is_result, fault in _parts(messages, "fault") if not is_result]:
+            raise InvalidInput(refused[0])
         if not all(is_result for is_result, _ in files[MAX_FILES:]):
             raise InvalidInput(f"The chat has {len(files):,} files, and the limit is {MAX_FILES}. Send fewer.")
         is_checked = any(is_result for is_result, _ in images)
@@ -43,19 +46,21 @@ class Attachments:
 
         def content(part: dict[str, Any], is_result: bool) -> Any:
             if "image" in part:
-                return unread_note(fault) if (fault := next(faults, None)) and is_result else [part]
+                return _unread_note(fault) if (fault := next(faults, None)) and is_result else [part]
+            if "fault" in part:
+                return _unread_note(part["fault"])
             if "file" not in part:
                 return part["text"]
             if not next(has_room, False):
-                return unread_note(f"The chat already has {MAX_FILES} files, which is the limit.")
+                return _unread_note(f"The chat already has {MAX_FILES} files, which is the limit.")
             found = self._converted(part["file"], salt, seconds, is_result)
-            return as_document(part["file"].name, found["text"]) if "text" in found else unread_note(found["fault"])
+            return as_document(part["file"].name, found["text"]) if "text" in found else _unread_note(found["fault"])
 
-        def read(message: Message) -> Message:
-            contents = [content(part, message["role"] == "tool") for part in message["content"]]
+        def read(message: Message, is_result: bool) -> Message:
+            contents = [content(part, is_result) for part in message["content"]]
             return message | {"content": joined(contents, "\n" if all(isinstance(x, str) for x in contents) else "")}
 
-        return [message if isinstance(message["content"], str) else read(message) for message in messages]
+        return [x if isinstance(x["content"], str) else read(x, is_result) for is_result, x in _marked(messages)]
 
     def _converted(self, file: File, salt: str | None, seconds: list[float], is_result: bool) -> dict[str, str]:
         """Its text, or in a result its fault. A conversation brings its files again with every turn."""
@@ -87,11 +92,19 @@ def as_document(name: str, text: str) -> str:
     return f"--- Document: {name} ---\n{text}\n--- End of the document ---\n"
 
 
-def unread_note(fault: str) -> str:
+def _unread_note(fault: str) -> str:
     return f"[A file in this result could not be read. {fault}]"
 
 
 def _parts(messages: Sequence[Message], kind: str) -> list[tuple[bool, Any]]:
     """Each with whether it is in a tool's result."""
-    with_parts = (message for message in messages if not isinstance(message["content"], str))
-    return [(x["role"] == "tool", part[kind]) for x in with_parts for part in x["content"] if kind in part]
+    with_parts = ((is_result, x) for is_result, x in _marked(messages) if not isinstance(x["content"], str))
+    return [(is_result, part[kind]) for is_result, x in with_parts for part in x["content"] if kind in part]
+
+
+def _marked(messages: Sequence[Message]) -> Iterator[tuple[bool, Message]]:
+    """Each with whether it is, or may carry, a tool's result."""
+    before = ""
+    for message in messages:
+        yield message["role"] == "tool" or (before, message["role"]) == ("tool", "user"), message
+        before = message["role"]

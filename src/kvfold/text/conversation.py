@@ -24,7 +24,10 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages and tools are in transformers' form. A content is a string, or parts: text, image and file."""
+    """Messages and tools are in transformers' form.
+
+    A content is a string, or parts: text, image, file, and a fault, which says why one of the last two is missing.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -48,7 +51,7 @@ def text_of(message: Message) -> str:
     """An image or a file counts as its checksum."""
     if isinstance(content := message["content"], str):
         return content
-    data = (x["file"].data if "file" in x else x.get("image", x.get("text")) for x in content)
+    data = (x["file"].data if "file" in x else x.get("image", x.get("text", "")) for x in content)
     return "".join(x if isinstance(x, str) else xxh3_64_hexdigest(x) for x in data)
 
 
