@@ -3,7 +3,7 @@
 import logging
 
 import pytest
-from servers import scripted_service, serving, soon
+from servers import scripted_service, serving, soon, stream_events
 
 from kvfold.server import app
 from kvfold.server.bodies import MAX_BODY_BYTES
@@ -60,6 +60,15 @@ def test_a_large_body_is_refused_unread(server, monkeypatch):
     assert server.call(CHAT, iter([b" " * 60] * 2)).status == 413  # in chunks, with no length
     monkeypatch.setattr(app, "BODY_SECONDS", 0.01)
     assert server.call(CHAT, b"{", {"content-length": "2"}).status == 408
+
+
+def test_a_large_body_is_an_overflow_to_codex_so_that_it_can_compact(server):
+    headers = {"content-length": str(MAX_BODY_BYTES + 1)}
+    assert server.call("/v1/responses", b"", headers).status == 413
+    headers["accept"] = "text/event-stream"
+    assert server.call(CHAT, b"", headers).status == 413
+    (event,) = stream_events(server.call("/v1/responses", b"", headers).text)
+    assert (event["type"], event["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
 
 
 def test_a_text_far_beyond_the_context_is_refused_untokenised(server):

@@ -18,9 +18,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfold.server.bodies import MAX_BODY_BYTES
+from kvfold.server.exchange import new_id
 from kvfold.server.log import LOGGER, Record
 from kvfold.server.problems import Problem
-from kvfold.server.service import PROTOCOLS, SMALL_BODY_BYTES, Answerer, Head, encoded
+from kvfold.server.service import EVENT_STREAM, PROTOCOLS, SMALL_BODY_BYTES, Answerer, Head, encoded, stream_bytes
 
 MAX_OPEN_REQUESTS = 1024
 MAX_OPEN_BYTES = 32 * MAX_BODY_BYTES
@@ -157,7 +158,7 @@ class _Endpoint:
             with suppress(asyncio.CancelledError, OSError):
                 await tasks[0]
         except Problem as problem:
-            await _refusal(problem, scope)(scope, receive, send)
+            await _unread_refusal(problem, Request(scope))(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
@@ -213,6 +214,18 @@ def _busy(load: str) -> Problem:
 def _refusal(problem: Problem, scope: Scope) -> Response:
     scope[_RECORD].refuse(problem)
     return _json(problem.body(scope["path"]), problem.status)
+
+
+def _unread_refusal(problem: Problem, request: Request) -> Response:
+    """Codex sends all the images that it has viewed even to compact, and drops some only for an overflow event."""
+    is_stream = EVENT_STREAM in request.headers.get("accept", "")
+    if not (problem.status == 413 and request.scope["path"] == "/v1/responses" and is_stream):
+        return _refusal(problem, request.scope)
+    request.scope[_RECORD].refuse(problem)
+    error = {"code": "context_length_exceeded", "message": problem.message}
+    response = {"id": new_id("resp_"), "object": "response", "status": "failed", "output": [], "error": error}
+    event = {"type": "response.failed", "sequence_number": 0, "response": response}
+    return Response(stream_bytes(PROTOCOLS["/v1/responses"], [event]), 200, _headers(Head(200, EVENT_STREAM)))
 
 
 def _is_local_name(host: str) -> bool:
