@@ -205,8 +205,9 @@ class Scorer {
       for (int i = 0; i < 4; ++i) load_centre(keys, pages[page + i], centres[i]);
       for (int r = 0; r < rows_; ++r) {
         Floats sums[4] = {};
-        for (int c = 0; c < keys.width; c += kLanes)
-          KVFOLD_UNROLL for (int i = 0; i < 4; ++i) sums[i] = fused(load(queries_[r] + c), centres[i][c / kLanes], sums[i]);
+        const float* query = queries_[r];
+        for (size_t v = 0, count = (keys.width + kLanes - 1) / kLanes; v < count; ++v)
+          KVFOLD_UNROLL for (int i = 0; i < 4; ++i) sums[i] = fused(load(query + v * kLanes), centres[i][v], sums[i]);
         store(to + r * kBundlePages + page, reduce_four(sums, [](auto a, auto b) { return a + b; }));
       }
     }

@@ -48,16 +48,15 @@ void prepare(WeightFormat format, int inputs, const float* row, uint8_t* prepare
 void decode(const Matrix& m, int64_t row, float* to) { kind_of(m.format).decode(m, row, to); }
 
 void multiply(const Matrix& m, const uint8_t* prepared, int rows, int64_t first, int count, const Rows& output) {
-  const auto from_first = [&](Rows x) { return x.data += first * x.channel_stride, x; };
   const Kind& kind = kind_of(m.format);
   alignas(64) Sums bias, sums[kMostRows];
-  if (m.bias.data) read_row(from_first(m.bias), 0, 0, count, bias);
+  if (m.bias.data) read_row(from_channel(m.bias, first), 0, 0, count, bias);
   for (int r = 0; r < lesser(rows, kMostRows); ++r) store(sums[r] + (count - 1) / kLanes * kLanes, Floats{});
   for (int row = 0, taken; row < rows; row += taken) {
     taken = kind.take(m, prepared + row * kind.row_bytes(m.inputs), row, rows - row, first, count, sums);
     for (int r = 0; r < taken; ++r) {
       for (int c = 0; m.bias.data && c < count; c += kLanes) store(sums[r] + c, load(sums[r] + c) + load(bias + c));
-      write_row(from_first(output), 0, row + r, count, sums[r]);
+      write_row(from_channel(output, first), 0, row + r, count, sums[r]);
     }
   }
 }

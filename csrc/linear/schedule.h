@@ -31,5 +31,7 @@ constexpr int64_t padded(int64_t width) { return (width + kBlock - 1) / kBlock *
 inline void decode_row(const Matrix& matrix, int64_t row, float* to) { current_build().linear.decode(matrix, row, to); }
 
 inline Rows from_token(Rows rows, int64_t token) { return rows.data += token * rows.token_stride, rows; }
+// Rows with no data stay so.
+inline Rows from_channel(Rows rows, int64_t channel) { return rows.data += rows.data ? channel * rows.channel_stride : 0, rows; }
 
 }  // namespace kvfold

@@ -185,10 +185,9 @@ struct Convolve : StepOperation {
     const int64_t parts = (x.width + kConvolvedChannels - 1) / kConvolvedChannels, tasks = parts * run.stretches.size();
     parallel_for(tasks, worker_count(tasks, 32.0 * run.tokens * x.width), [&](int64_t task, int) {
       const int first = task % parts * kConvolvedChannels;
-      const auto from_first = [&](Rows rows) { return rows.data ? (rows.data += first * rows.channel_stride, rows) : rows; };
       for (const Run::Stretch& each : run.stretches[task / parts])
-        run.build.token.convolve({from_token(weight, first), from_first(bias), taps, std::min(kConvolvedChannels, x.width - first), activation,
-                                  each.count, from_first(run.all.rows(x, each.first)), from_first(run.all.rows(to, each.first)),
+        run.build.token.convolve({from_token(weight, first), from_channel(bias, first), taps, std::min(kConvolvedChannels, x.width - first), activation,
+                                  each.count, from_channel(run.all.rows(x, each.first), first), from_channel(run.all.rows(to, each.first), first),
                                   states.at(each.source, each.source_row, first, x.width),
                                   states.at(each.target, each.target_row, first, x.width)});
     });

@@ -11,8 +11,6 @@ constexpr int kMaxExperts = 4096, kPart = 256;
 
 void require_alike(const View& a, const View& b) { require(!b.width || a.width == b.width, "an operation's widths disagree"); }
 
-Rows from_channel(Rows rows, int64_t channel) { return rows.data += channel * rows.channel_stride, rows; }
-
 float element(const Run& run, const Rows& tensor, int index) {
   float value[padded(1)];
   run.build.token.read(from_channel(tensor, index), 0, 0, 1, value);

@@ -20,8 +20,6 @@ template <class Visit> KVFOLD_INLINE void each_vector(int width, Visit&& visit) 
   }
 }
 
-KVFOLD_INLINE Rows from_channel(Rows rows, int64_t channel) { return rows.data += channel * rows.channel_stride, rows; }
-
 inline void normalise(const Norm& norm, int width, int count, const float* x, float* to) {
   constexpr int kPart = 512;
   alignas(64) float weight[kPart];

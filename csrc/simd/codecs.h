@@ -125,6 +125,8 @@ template <class Visitor> KVFOLD_INLINE void with_integer_codec(Codec codec, Visi
   });
 }
 
+KVFOLD_INLINE Rows from_channel(Rows rows, int64_t channel) { return rows.data += channel * rows.channel_stride, rows; }
+
 // Reads one vector of the caller's tensor. `to` is filled with zeros up to a whole number of lanes.
 inline void read_row(const Rows& rows, int64_t head, int64_t token, int width, float* to) {
   const uint8_t* from = rows.data + head * rows.head_stride + token * rows.token_stride;

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from kvfold import _native
+from kvfold.backends.cpu.program import exported
 from kvfold.backends.matrices import Matrix
 
 try_linear = partial(_native.try_linear, to_dlpack, (Tensor, nn.Parameter, type(None)))
@@ -14,20 +15,16 @@ try_linear = partial(_native.try_linear, to_dlpack, (Tensor, nn.Parameter, type(
 
 def multiply(matrix: Matrix, x: Tensor) -> Tensor:
     output = x.new_empty(*x.shape[:-1], matrix.outputs)
-    _native.linear(to_dlpack(x), _exported(matrix), to_dlpack(output))
+    _native.linear(to_dlpack(x), exported(matrix), to_dlpack(output))
     return output
 
 
 def look_up(matrix: Matrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
     output = ids.new_empty(*ids.shape, matrix.inputs, dtype=dtype)
-    _native.decode_rows(_exported(matrix), to_dlpack(ids), to_dlpack(output))
+    _native.decode_rows(exported(matrix), to_dlpack(ids), to_dlpack(output))
     return output
 
 
 def round_weights(weight: Tensor, bits: int, to: Tensor) -> bool:
     """As `formats.weights.pack_weight` does. False if a weight or a scale is not finite."""
     return _native.round_weights(to_dlpack(weight.resolve_neg().contiguous()), bits, to_dlpack(to))
-
-
-def _exported(matrix: Matrix) -> Matrix:
-    return Matrix(to_dlpack(matrix.weight), None if matrix.bias is None else to_dlpack(matrix.bias), *matrix[2:])

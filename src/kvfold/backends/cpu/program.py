@@ -26,11 +26,11 @@ class NativeInterpreter:
     def bind(
         self, operations: list[Operation], homes: list[int], buffers: list[Buffer], dtype: torch.dtype
     ) -> _native.Program:
-        return _native.Program(_exported(tuple(operations)), homes, buffers, _DTYPES.index(dtype))
+        return _native.Program(exported(tuple(operations)), homes, buffers, _DTYPES.index(dtype))
 
     def start(self, bound: _native.Program, inputs: Inputs) -> "NativeRun":
         tokens, counts, ids, tables, step, gains, states, stretches, kept, output = inputs
-        exported = Inputs(
+        given = Inputs(
             tokens,
             counts,
             None if ids is None else to_dlpack(ids),
@@ -42,7 +42,7 @@ class NativeInterpreter:
             kept,
             None if output is None else to_dlpack(output),
         )
-        return NativeRun(bound, exported)
+        return NativeRun(bound, given)
 
 
 class NativeRun(_native.Run):
@@ -53,9 +53,10 @@ class NativeRun(_native.Run):
         super().write(value, to_dlpack(tensor))
 
 
-def _exported(spec: Any) -> Any:
+def exported(spec: Any) -> Any:
+    """With a DLPack capsule in the place of each tensor."""
     if isinstance(spec, Tensor):
         return to_dlpack(spec)
     if isinstance(spec, tuple) and type(spec) is not Value:
-        return getattr(type(spec), "_make", tuple)(map(_exported, spec))
+        return getattr(type(spec), "_make", tuple)(map(exported, spec))
     return spec

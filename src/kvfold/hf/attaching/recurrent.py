@@ -92,6 +92,7 @@ def _forward_in_pieces(
     packing, pieces = forward.packing, forward.step.recurrent.pieces
     tokens = (hidden_states if packing is None else packing.pack(hidden_states)).flatten(0, 1)
     output = torch.empty_like(tokens)
+    has_delta_rule = any(forward.step.settings.model.recurrent[layer.layer_idx].matrix)
     for piece in pieces:
         forward.piece, forward.piece_state = piece, piece.state(layer.layer_idx)
         if len(pieces) == 1:
@@ -99,7 +100,7 @@ def _forward_in_pieces(
         else:
             places = torch.tensor(piece.firsts)[:, None] + torch.arange(piece.length)
             output[places] = stock(tokens[places], cache=cache, **options).to(output.dtype)
-        if not hasattr(layer, "conv1d"):  # a layer with no delta rule tells the cache nothing
+        if not has_delta_rule:  # such a layer tells the cache nothing
             no_matrix = tokens.new_empty(len(piece.firsts), 0, 0, 0, dtype=torch.float32)
             piece.record(layer.layer_idx, forward.piece_inputs, [no_matrix] * len(piece.results))
     forward.piece = forward.piece_state = forward.piece_inputs = None
