@@ -49,6 +49,8 @@ class Setting:
             except ValueError as error:
                 raise InvalidInput(f"Cannot read {part!r}. A setting looks like {_EXAMPLE}.") from error
             if new.keys() & fields.keys():
+                if "format" in new:
+                    Setting(name)  # it may be no format at all
                 raise InvalidInput(f"{part!r} conflicts with an earlier part. A setting looks like {_EXAMPLE}.")
             fields |= new
         return Setting(**fields, latent=latent if has_latent else None)

@@ -13,7 +13,8 @@ from models import assert_close, assert_same, generate, logits, pair, prompt
 from oracle import ALL_FORMATS, assert_no_leaks, histories, relative_error
 
 import kvfold
-from kvfold import Cache, Engine, InvalidInput, OutOfPages, Request, Sampling
+from kvfold import Cache, Engine, InvalidInput, Request, Sampling
+from kvfold.cache.bundling import bundled
 from kvfold.cache.clusters import Clusters
 from kvfold.calibration.fit import fit_projections
 from kvfold.calibration.moments import measure_moments
@@ -58,6 +59,8 @@ def test_settings_are_spelled_and_checked(model):
     ):
         with pytest.raises(InvalidInput, match=r"[sS]parse"):
             Setting.parse(wrong)
+    with pytest.raises(InvalidInput, match=r"format .spares"):
+        Setting.parse("int4+spares")
     with pytest.raises(InvalidInput, match="rules out eviction"):
         Cache(model, evict=kvfold.H2O(0.5), sparse=True)
 
@@ -109,7 +112,8 @@ def test_a_crop_keeps_the_very_codes_and_leaves_forks_alone(model, cache, kept):
     before, cropped, plain = [x.decode() for x in histories(cache)], cache.fork(), cache.fork()
     plain.state.rows = plain.state.rows._replace(
         sequences=[
-            x._replace(histories=tuple(h._with_bundles(0) for h in x.histories)) for x in plain.state.rows.sequences
+            x._replace(histories=tuple(bundled(h.with_bundles(0).crop(kept)) for h in x.histories))
+            for x in plain.state.rows.sequences
         ]
     )
     for each in (cropped, plain):
@@ -203,26 +207,53 @@ def test_fitted_latents_are_clustered_by_their_narrow_keys(model, tmp_path):
         logits(model, IDS[:, :1300], cache := Cache(model, "exact", latent=path, **options))
         results.append(logits(model, IDS[:, :1], cache))
     assert_close(results[1], results[0])
+    with Engine(model, None, f"int8+sparse+latent:{path}") as engine:  # drafts would change its last bits
+        engine.generate(Request([70] * 90, 9, Sampling(logit_bias={70: 100})))
+        assert engine.stats().drafted_tokens == 0
     assert relative_error(results[2], results[3]) < 0.2 * relative_error(results[2], results[0])
 
 
-def test_forks_share_their_clusters(model, cache):
-    used, fork = cache.state.settings.pools.release(), cache.fork()
-    logits(model, IDS[:, :1], fork)
-    assert cache.state.settings.pools.release() - used < 0.1 * cache.nbytes
+@pytest.mark.parametrize(("length", "kept"), [(2400, 2400), (2150, 2150), (2200, 2150)])
+def test_forks_share_their_clusters_even_if_those_come_later(model, length, kept):
+    whole = read(model, "int4+sparse", IDS[:, :length])
+    (base := whole.fork()).crop(kept - length)
+    forks = [base.fork() for _ in range(4)]
+    results = [logits(model, IDS[:, :50], fork) for fork in forks]
+    assert all(torch.equal(x, results[0]) for x in results)
+    assert bundles(forks[-1]) == [2, 2]
+    assert len({fork.state.rows.sequences[0].histories[0].clusters.pages.table for fork in forks}) == 1
+    base.crop(1950 - kept)
+    logits(model, IDS[:, :300], base)
+    assert not torch.equal(*(histories(x)[0].decode()[0][:, :2060] for x in (base, forks[0])))
 
 
-@pytest.mark.parametrize("room", [0, 1])
-def test_want_of_room_for_clusters_loses_nothing(model, room):
+@pytest.mark.parametrize("made", [0, 1])
+def test_without_room_for_a_bundle_its_tokens_are_read_whole(model, tmp_path, made):
     logits(model, IDS, plain := Cache(model))
-    logits(model, IDS, whole := Cache(model, sparse=True))
-    limit = plain.nbytes + (whole.nbytes - plain.nbytes) * room * 3 // 4
-    logits(model, IDS, tight := Cache(model, max_bytes=limit, sparse=True))
-    with pytest.raises(OutOfPages):
-        logits(model, IDS[:, :1], tight)
+    logits(model, IDS, whole := Cache(model, sparse=0))
+    limit = plain.nbytes + (whole.nbytes - plain.nbytes) * (1 + 2 * made) // 4
+    logits(model, IDS, tight := Cache(model, max_bytes=limit, sparse=0))
+    tight.save(tmp_path / "file")
+    expected = logits(model, IDS[:, :1], plain)
+    for cache in (tight, Cache.load(tmp_path / "file", model, max_bytes=limit)):
+        assert_close(logits(model, IDS[:, :1], cache), expected, 0.01)
+        assert bundles(cache) == [made] * 2
     tight.state.settings.pools.budget.limit = None
-    assert torch.equal(logits(model, IDS[:, :1], tight), logits(model, IDS[:, :1], whole))
+    assert_close(logits(model, IDS[:, :1], tight), logits(model, IDS[:, :1], plain), 0.01)
+    assert bundles(tight) == [2, 2]
     assert_no_leaks(tight.state.settings.pools, tight)
+
+
+def test_the_engine_drops_idle_prefixes_for_a_bundle_and_never_an_answer(model, cache):
+    def answer(engine, seed):
+        return engine.generate(Request(prompt(2180, seed=seed)[0].tolist(), 30, min_new_tokens=30, logprobs=0)).choices
+
+    with Engine(model, None, "int4+sparse") as engine:
+        expected = answer(engine, 1)
+    with Engine(model, None, "int4+sparse", max_bytes=2 * cache.nbytes) as engine:
+        assert [answer(engine, seed) for seed in (0, 1)][1] == expected
+    with Engine(model, None, "int4+sparse", max_bytes=cache.nbytes * 11 // 10) as engine:
+        assert len(answer(engine, 1)[0].token_ids) == 30
 
 
 def test_a_backend_without_it_reads_everything_and_says_so(model, monkeypatch):

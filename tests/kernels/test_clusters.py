@@ -10,6 +10,7 @@ from oracle import ALL_FORMATS, DTYPES, dense_attention, relative_error
 from kvfold import _native
 from kvfold.backends import load_backend
 from kvfold.backends.base import Asking, Plan, RowPlan, Softmax
+from kvfold.cache.bundling import bundled, readable
 from kvfold.cache.history import History
 from kvfold.cache.pools import Pools
 from kvfold.cache.spec import Geometry, LayerSpec
@@ -21,7 +22,7 @@ CPU = torch.device("cpu")
 
 
 def stored(keys, values, format="int8", latent=False):
-    """An ordinary history of [heads, tokens, width], which may be arranged."""
+    """An ordinary history of [heads, tokens, width], which may be bundled."""
     pair = (format, format) if isinstance(format, str) else format
     spec = LayerSpec.build(Pools("cpu"), Geometry.of(keys[None], values[None]), pair, latent=latent, sparse=True)
     history, slots = History.empty(spec, (0,)).reserve(keys.shape[1])
@@ -103,7 +104,7 @@ def test_each_build_reads_what_the_reference_reads(build, format, widths, group,
     heads = 1 if tokens > 2000 else 2
     keys, values = (topical(heads, tokens + count, width) for width in widths)
     plain = stored(keys[:, :tokens], values[:, :tokens], format, options == "latent")
-    history, fresh = plain.arranged(), (keys[:, tokens:], values[:, tokens:])
+    history, fresh = bundled(plain), (keys[:, tokens:], values[:, tokens:])
     queries = 3 * torch.randn(heads * group, count, widths[0] + widths[1] * (options == "latent"))
     given = {"softcap": {"softcap": 5.0}, "sinks": {"sinks": 8 + torch.randn(heads * group)}}.get(options, {})
 
@@ -127,7 +128,7 @@ def test_a_query_finds_its_few_keys_and_reads_little(backend, count):
     keys[0, 1234] = needle = 1.2 * torch.randn(64)
     plain = stored(keys[:, :4300], values[:, :4300])
     queries, fresh = (1.5 * needle + 0.3 * torch.randn(2, count, 64)), (keys[:, 4300:], values[:, 4300:])
-    output, skipped = attended(plain.arranged(), queries, *fresh, 0.3, backend)
+    output, skipped = attended(bundled(plain), queries, *fresh, 0.3, backend)
     assert relative_error(output, attended(plain, queries, *fresh, 0)[0]) < 0.02
     assert relative_error(output[0, 0], values[0, 1234]) < 0.05
     assert skipped[0] > 0.7 * 4096
@@ -136,7 +137,7 @@ def test_a_query_finds_its_few_keys_and_reads_little(backend, count):
 def test_unread_clusters_keep_their_mass(backend):
     keys, values = 0.01 * torch.randn(1, 2201, 16), torch.ones(1, 2201, 16)
     values[:, 2064:] = 0
-    history = stored(keys[:, :2200], values[:, :2200]).arranged()
+    history = bundled(stored(keys[:, :2200], values[:, :2200]))
     output, skipped = attended(history, torch.randn(1, 1, 16), keys[:, 2200:], values[:, 2200:], 0.3, backend)
     assert skipped[0] == 2048
     assert output.mean() == pytest.approx(2064 / 2201, rel=0.01)
@@ -147,7 +148,7 @@ def test_results_do_not_depend_on_the_threads():
     queries, results, threads = 3 * torch.randn(8, 3, 32), [], torch.get_num_threads()
     for count in (1, 2):
         torch.set_num_threads(count)
-        results.append(attended(stored(keys, values, "int4").arranged(), queries, keys[:, :3], values[:, :3], 0.3)[0])
+        results.append(attended(bundled(stored(keys, values, "int4")), queries, keys[:, :3], values[:, :3], 0.3)[0])
     torch.set_num_threads(threads)
     assert torch.equal(*results)
 
@@ -156,7 +157,7 @@ def test_results_do_not_depend_on_the_threads():
 def test_what_is_not_finite_shows_in_its_own_head_alone(backend, format):
     keys, values = topical(4, 1201, 16), torch.randn(4, 1201, 16)
     keys[0, 500, 3], values[1, 500, 3], keys[2, 16:1040] = torch.nan, torch.nan, 1.0
-    history = stored(keys[:, :1200], values[:, :1200], format).arranged()
+    history = bundled(stored(keys[:, :1200], values[:, :1200], format))
     output, _ = attended(history, torch.randn(4, 1, 16), keys[:, 1200:], values[:, 1200:], 0.3, backend)
     assert output.isnan().flatten(1).any(1).tolist() == [True, True, False, False]
 
@@ -164,12 +165,12 @@ def test_what_is_not_finite_shows_in_its_own_head_alone(backend, format):
 @pytest.mark.parametrize("format", ["int4", "fp8_e4m3"])
 def test_any_bytes_are_harmless(build, format):
     keys = torch.randn(1, 1201, 20)
-    history = stored(keys[:, 1:], keys[:, 1:], format).arranged()
+    history = bundled(stored(keys[:, 1:], keys[:, 1:], format))
     for segment in history.clusters[:2]:
         ids = segment.table.ids.ravel()
         segment.pool.memory.write(ids, torch.randint(256, (len(ids), segment.pool.allocator.page_bytes)).byte())
     assert 0 <= attended(history, keys[:, :1], keys[:, :1], keys[:, :1], 0.3)[1][0] <= 1024
-    assert history.crop(1100).arranged().clusters is None
+    assert readable(history.crop(1100)).clusters is None
     spec, pages = history.spec, history.clusters.read_bundle(0)[0]
     summaries = torch.zeros(1, spec.summaries.allocator.page_bytes, dtype=torch.uint8)
     spec.body.backend.cluster(spec.body.memory, spec.summaries.memory, pages, summaries, True)
@@ -179,7 +180,7 @@ def test_any_bytes_are_harmless(build, format):
 def test_wrong_shapes_are_refused():
     keys = torch.randn(1, 1200, 8)
     plain = stored(keys, keys)
-    history, (pages, summaries) = plain.arranged(), bundle_of(plain)
+    history, (pages, summaries) = bundled(plain), bundle_of(plain)
     pool, summary_pool = history.spec.body.memory.pool, history.spec.summaries.memory.pool
     for arguments in (
         (pool, pool, pages, summaries),

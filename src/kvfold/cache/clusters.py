@@ -4,6 +4,7 @@ Clustering loses nothing, and depends on a bundle's bytes alone. So files hold o
 cropped or loaded gets the clusters that it would have had.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,13 +18,6 @@ from kvfold.cache.spec import LayerSpec
 from kvfold.formats import BUNDLE_PAGES, BUNDLE_TOKENS, PAGE_TOKENS
 from kvfold.pages import Ids
 
-# The newest tokens draw too much attention to be summarised. They also cover all that a history keeps as recent.
-NEAR_TOKENS = 128
-
-
-def bundles_for(body_tokens: int) -> int:
-    return max(body_tokens - NEAR_TOKENS, 0) // BUNDLE_TOKENS
-
 
 class Clusters(NamedTuple):
     """Every stream has the same number of whole bundles."""
@@ -33,11 +27,18 @@ class Clusters(NamedTuple):
     tokens: int  # fewer than the pages hold, between a crop and the next step
 
     @staticmethod
-    def blank(spec: LayerSpec, streams: int, pages: Segment | None = None) -> "Clusters":
-        """Room for one bundle, in new pages unless it is given some. The caller has to `fill` it."""
+    def of_bundle(spec: LayerSpec, ids: Ids, in_place: Segment | None) -> "Clusters":
+        """From the ordinary pages `ids` [streams, 16], into new ones or those. Without room, it writes nothing."""
         assert spec.summaries is not None
-        pages = pages or Segment.blank(spec.body, np.full(streams, BUNDLE_TOKENS))
-        return Clusters(pages, Segment.blank(spec.summaries, np.full(streams, PAGE_TOKENS)), BUNDLE_TOKENS)
+        pool, summary_memory = spec.body, spec.summaries.memory
+        pages = in_place or Segment.blank(pool, np.full(len(ids), BUNDLE_TOKENS))
+        summaries = Segment.blank(spec.summaries, np.full(len(ids), PAGE_TOKENS))
+        moved = pool.memory.read(ids.ravel())
+        summarised = moved.new_zeros(len(ids), summary_memory.layout.page_bytes)
+        pool.backend.cluster(pool.memory, summary_memory, moved, summarised, spec.latent)
+        summary_memory.write(summaries.table.ids.ravel(), summarised)
+        pool.memory.write(pages.table.ids.ravel(), moved)
+        return Clusters(pages, summaries, BUNDLE_TOKENS)
 
     @staticmethod
     def chain(parts: Sequence["Clusters"]) -> "Clusters":
@@ -52,15 +53,6 @@ class Clusters(NamedTuple):
     @property
     def bundles(self) -> int:
         return self.summaries.longest // PAGE_TOKENS
-
-    def fill(self, ids: Ids, latent: bool) -> None:
-        """From the ordinary pages `ids` [streams, 16], which may be its own."""
-        pool, summary_memory = self.pages.pool, self.summaries.pool.memory
-        pages = pool.memory.read(ids.ravel())
-        summaries = pages.new_zeros(len(ids), summary_memory.layout.page_bytes)
-        pool.backend.cluster(pool.memory, summary_memory, pages, summaries, latent)
-        summary_memory.write(self.summaries.table.ids.ravel(), summaries)
-        pool.memory.write(self.pages.table.ids.ravel(), pages)
 
     def select(self, streams: slice) -> "Clusters":
         return Clusters(self.pages.select(streams), self.summaries.select(streams), self.tokens)
@@ -98,3 +90,20 @@ class Clusters(NamedTuple):
     def span(self, threshold: float, channels: Ids | None) -> ClusterSpan:
         pages, summaries = self.pages.span(None, channels), self.summaries.span(None, channels)
         return ClusterSpan(pages, summaries, threshold, np.zeros(len(pages.stops), np.float32))
+
+
+class NextBundle:
+    """Goes with the full pages that begin a body. Of the forks that share them, only the first clusters them."""
+
+    def __init__(self, made: Clusters | None = None) -> None:
+        self._segments: list[weakref.ref[Segment]] = []
+        if made:
+            self.offer(made)
+
+    def offer(self, clusters: Clusters) -> None:
+        """All the clusters up to and with this bundle. They are not kept alive."""
+        self._segments = [weakref.ref(clusters.pages), weakref.ref(clusters.summaries)]
+
+    def made(self) -> Clusters | None:
+        pages, summaries = [segment() for segment in self._segments] or (None, None)
+        return Clusters(pages, summaries, pages.longest) if pages and summaries else None

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.backends.base import Slots, Span
-from kvfold.cache.clusters import NEAR_TOKENS, Clusters, bundles_for
+from kvfold.cache.clusters import Clusters, NextBundle
 from kvfold.cache.ragged import Ragged, first
 from kvfold.cache.segment import Segment, decode_span, span_biases
 from kvfold.cache.spec import LayerSpec
 from kvfold.errors import InvalidInput
-from kvfold.formats import BUNDLE_PAGES, BUNDLE_TOKENS, SMALL_PAGE_TOKENS
+from kvfold.formats import BUNDLE_TOKENS
 from kvfold.pages import Counts, Ids, PageTable
 
 
@@ -80,6 +80,7 @@ class History(NamedTuple):
     records: Records = Records()
     turn: Turn | None = None
     clusters: Clusters | None = None
+    next_bundle: NextBundle | None = None
 
     @staticmethod
     def empty(spec: LayerSpec, layers: tuple[int, ...]) -> "History":
@@ -100,6 +101,7 @@ class History(NamedTuple):
             records=Records.stack([part.records for part in parts], some.spec.geometry.heads),
             turn=Turn(Segment.stack([turn.recent for turn in turns]), turns[0].tokens) if has_turn else None,
             clusters=some.clusters and Clusters.stack([part.clusters for part in parts if part.clusters]),
+            next_bundle=None,
         )
 
     def streams_of(self, layer: int) -> slice:
@@ -129,54 +131,20 @@ class History(NamedTuple):
         return self.clusters.tokens if self.clusters else 0
 
     @property
-    def until_next_bundle(self) -> int:
-        """How many more tokens make it cluster another."""
-        tokens = self.clustered + self.body.longest
-        return (bundles_for(tokens) + 1) * BUNDLE_TOKENS + NEAR_TOKENS - tokens
-
-    def summary_bytes(self, tokens: int) -> int:
-        """What sparse attention would add to a history of so many."""
-        pool, bundles = self.spec.summaries, bundles_for(tokens - self.spec.lead_tokens)
-        return len(self.held) * bundles * pool.allocator.page_bytes if pool else 0
-
-    @property
     def body_ids(self) -> Ids:
         """[streams, n]: the pages of the clusters, and then of the body."""
         ids = self.body.table.ids
         return np.concatenate([self.clusters.pages.table.ids, ids], 1) if self.clusters else ids
 
-    def arranged(self, new_tokens: int = 0, made: dict[bytes, Clusters] | None = None) -> "History":
-        """With the clusters that its length calls for, which a step needs.
-
-        The last `new_tokens` are in no other history, and so are clustered where they lie. `made` remembers bundles
-        for other histories that share them.
-        """
-        if self.spec.summaries is None:
+    def with_bundles(self, most: int) -> "History":
+        """Any later ones go back to the body."""
+        if (clusters := self.clusters) is None or clusters.bundles <= most:
             return self
-        tokens, had = self.clustered + self.body.longest, self.clusters.bundles if self.clusters else 0
-        if (wanted := bundles_for(tokens)) <= had:
-            return self._with_bundles(wanted)
-        parts, made, unfilled = [self.clusters] if self.clusters else [], {} if made is None else made, []
-        for bundle in range(had, wanted):
-            ids = self.body.table.ids[:, (bundle - had) * BUNDLE_PAGES :][:, :BUNDLE_PAGES].copy()
-            if (name := ids.tobytes()) not in made:
-                is_new = bundle * BUNDLE_TOKENS >= tokens - new_tokens
-                pages = self.body.listing(ids, np.full(len(ids), BUNDLE_TOKENS)) if is_new else None
-                made[name] = Clusters.blank(self.spec, len(ids), pages)
-                unfilled.append((made[name], ids))
-            parts.append(made[name])
-        for part, ids in unfilled:  # only now, so that this history is still whole if there was no room
-            part.fill(ids, self.spec.latent)
-        body, recent = self.body.keep_last(tokens - wanted * BUNDLE_TOKENS), self.recent
-        recent = recent.keep_last(NEAR_TOKENS - SMALL_PAGE_TOKENS)  # spare ones could reach into the clusters
-        return self._replace(clusters=Clusters.chain(parts), body=body, recent=recent)
-
-    def _with_bundles(self, count: int) -> "History":
-        """The later ones go back to the body."""
-        if (clusters := self.clusters) is None or clusters.bundles == count:
-            return self
-        body = Segment.chain([*map(clusters.restored, range(count, clusters.bundles)), self.body])
-        return self._replace(clusters=clusters.truncate(count * BUNDLE_TOKENS), body=body)
+        body = Segment.chain([*map(clusters.restored, range(most, clusters.bundles)), self.body])
+        next_bundle = (
+            NextBundle(clusters) if clusters.tokens == clusters.pages.longest == (most + 1) * BUNDLE_TOKENS else None
+        )
+        return self._replace(clusters=clusters.truncate(most * BUNDLE_TOKENS), body=body, next_bundle=next_bundle)
 
     def dense_positions(self) -> NDArray[np.int32]:
         """[streams, n]: each held token's place in its sequence, padded with -1."""
@@ -228,7 +196,7 @@ class History(NamedTuple):
         return spans
 
     def spans_before(self, count: int) -> list[Span]:
-        """As `spans` would be without the last `count` tokens and any spare recent ones. Nothing has been evicted."""
+        """As `spans` would be without the last `count` tokens and any spare recent ones. None is evicted or narrow."""
         lead, body, recent, size = self.lead, self.body, self.recent, self.spec.precise.allocator.page_tokens
         in_body, in_recent = body.longest - count, max(recent.longest - count, 0)
         spare = max(in_recent - self.spec.recent_tokens, 0) // size * size
@@ -274,8 +242,8 @@ class History(NamedTuple):
             slots.append(Slots(spec.body.memory, body.table.ids, stored, leading, count, *options))
             if keep and lead.longest and body.longest >= keep:
                 lead, slots = lead.truncate(lead.lengths * 0), slots[bool(leading) :]
-        tokens = self.tokens + count
-        return History(spec, self.layers, lead, body, recent, tokens, records, self.turn, self.clusters), slots
+        rest = self.tokens + count, records, self.turn, self.clusters, self.next_bundle
+        return History(spec, self.layers, lead, body, recent, *rest), slots
 
     def trim(self) -> "History":
         """Without the spare pages."""
@@ -315,12 +283,13 @@ class History(NamedTuple):
         if turn and turn.tokens == tokens:
             recent, turn = turn.recent, None
         records = records._replace(positions=positions, attention=attention)
-        return History(self.spec, self.layers, lead, body, recent, tokens, records, turn, clusters)
+        next_bundle = self.next_bundle if body.longest >= BUNDLE_TOKENS else None
+        return History(self.spec, self.layers, lead, body, recent, tokens, records, turn, clusters, next_bundle)
 
     def decode(self) -> tuple[Tensor, Tensor]:
         """The keys and values that attention sees, beside `dense_biases`: [streams, n, width] float32, with zeros
         for padding and for pruned channels."""
-        streams, in_order = np.arange(len(self.held)), self._with_bundles(0)
+        streams, in_order = np.arange(len(self.held)), self.with_bundles(0)
         geometry, spans = self.spec.geometry, in_order.spans()
         lengths = sum((span.stops for span in spans), np.zeros_like(streams))
         keys, values = (

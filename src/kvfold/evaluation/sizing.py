@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from kvfold.cache.bundling import summary_bytes
 from kvfold.evaluation.measure import Bench, Measurement
 from kvfold.evaluation.reading import read_family
 from kvfold.formats import PAGE_TOKENS
@@ -62,7 +63,7 @@ class Sizer:
             settings = self._bench.new_cache(setting).state.settings
             histories = settings.empty_histories(attachment_of(self._bench.model).geometries)
             return self._finished(replace(setting, sparse=None), tokens) + sum(
-                x.summary_bytes(tokens) for x in histories
+                summary_bytes(x, tokens) for x in histories
             )
         if not (span := longest // 2 // PAGE_TOKENS * PAGE_TOKENS):
             return math.ceil(self._read(setting, longest, None)[0].nbytes * tokens / longest)

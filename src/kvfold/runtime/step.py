@@ -4,7 +4,6 @@ Nothing that it does shows in a sequence that existed before it, so a step that 
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from itertools import accumulate
 
 import numpy as np
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from kvfold.backends.base import Asking, Backend, ClusterSpan, Plan, PreparedStep, RowPlan, Slots, Softmax, tokens_of
 from kvfold.backends.pytorch.step import kept_channels
+from kvfold.cache.bundling import bundled, readable
 from kvfold.cache.compaction import begin_turn, mean_keys
 from kvfold.cache.history import History
 from kvfold.cache.sequence import TOKEN_BYTES, Observation, Sequence
 from kvfold.cache.spec import Geometry
-from kvfold.errors import InvalidInput, OutOfPages, UnsupportedModel
+from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.runtime.compression import Observer
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.recurrent import RecurrentStep
@@ -151,13 +151,11 @@ class Step:
         vars(self).clear()
 
     def _with_clusters(self, row: int, sequence: Sequence) -> Sequence:
-        """Made now and not in the next step, so that its forks share them. If there is no room, that step says so."""
+        """They are made now and not in the next step, so that its forks share them."""
         skipped = sum(float(span.skipped.sum()) for span in self._clusters[row])
-        histories, held = list(sequence.histories), sum(int(history.held.sum()) for history in self._before[row])
-        with suppress(OutOfPages):
-            for index, history in enumerate(histories):
-                histories[index] = history.arranged(self.counts[row])
-        return sequence._replace(histories=tuple(histories), last_read=(skipped, held))
+        held = sum(int(history.held.sum()) for history in self._before[row])
+        histories = tuple(bundled(history, self.counts[row]) for history in sequence.histories)
+        return sequence._replace(histories=histories, last_read=(skipped, held))
 
     def _plan_row(self, row: int, feed: Feed, plans: dict[Backend, list[RowPlan]], stores: bool) -> None:
         settings, count, observer = feed.sequence.settings, self.counts[row], None
@@ -169,7 +167,7 @@ class Step:
         if not before or (count and not feed.sequence.ids):
             before = settings.empty_histories(self.geometries)
         if settings.sparse is not None:
-            before, self._clusters[row] = tuple(history.arranged() for history in before), []
+            before, self._clusters[row] = tuple(map(readable, before)), []
         if stores and feed.sequence.ids and feed.starts_turn:
             before = tuple(begin_turn(history) if history.spec.recent_tokens else history for history in before)
         if stores and settings.compressed:

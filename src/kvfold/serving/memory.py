@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 
+from kvfold.cache.bundling import bundling_bytes
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence, total_bytes, unpaged_parts
 from kvfold.cache.sharing import needs_state, shared_tokens
 from kvfold.errors import OutOfPages
+from kvfold.formats import PAGE_TOKENS
 from kvfold.hf.attaching.runner import Runner
 from kvfold.runtime.feed import Feed
 from kvfold.runtime.prefixes import Match, PrefixCache
@@ -48,6 +50,8 @@ class Holdings:
 
     def reserve(self, feeds: list[Feed]) -> None:
         """The pools refuse pages past their limit. This lowers it by all else that is held, or will be after a step."""
+        if self._settings.sparse is not None and (room := sum(map(self._bundling_bytes, feeds))):
+            self.trim(room)  # a step would not fail for want of it, but go on without clusters
         rule, needed = self._settings.snapshots, self._unpaged()
         if rule.row_bytes:
             counts = (len(feed.ids) // TOKEN_BYTES for feed in feeds)
@@ -129,6 +133,11 @@ class Holdings:
         if is_loaded or match.length in row.boundaries:  # the store may lack it, or the names of its documents
             self.keep(row, saves=match.length in row.boundaries)
         return True
+
+    def _bundling_bytes(self, feed: Feed) -> int:
+        count = len(feed.ids) // TOKEN_BYTES
+        copies = sum(bundling_bytes(history, history.tokens + count) for history in feed.sequence.histories)
+        return copies and copies + self._likely_bytes(count + PAGE_TOKENS)
 
     def _follow(self, row: Row, reused: int) -> bool:
         """Lets the row wait for an older one that is about to read the same tokens."""

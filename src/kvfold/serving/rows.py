@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvfold.cache.bundling import tokens_until_bundle
 from kvfold.cache.sequence import TOKEN_BYTES, Sequence, encode_ids
 from kvfold.cache.sharing import can_extend, needs_state, shortest_usable
 from kvfold.hf.images.media import MediaPrompt
@@ -164,7 +165,7 @@ class Row:
         if switch is not None and not self.is_long:
             most = min(most, switch - self.total)
         for history in (x for x in self.sequence.histories if x.spec.summaries):
-            most = min(most, history.until_next_bundle - 2)  # or a draft would see other clusters than its own step
+            most = min(most, tokens_until_bundle(history) - 2)  # or a draft would see other clusters than its own step
         self.drafts = self._drafter.guess(self.ids, most, least_chance)
         if not self.drafts:
             return Feed(self.sequence, self.ids[-TOKEN_BYTES:])

@@ -55,7 +55,8 @@ class Scheduler:
         self.places = Places(max_running)
         self.memory = Holdings(runner, prefixes, limit, self.places, self.wake)
         self._runner, self._chunk_size, self._turns = runner, chunk_size, 0
-        self._may_draft = draft and not runner.settings.compressed  # a policy acts after each token
+        # A policy acts after each token, and PyTorch rounds fitted latents by the shape of a step.
+        self._may_draft = draft and not runner.settings.compressed and runner.settings.projections is None
 
     def serve(self) -> None:
         is_busy = False

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from kvfold.cache.bundling import bundled
+from kvfold.cache.clusters import Clusters
 from kvfold.cache.history import History
 from kvfold.cache.options import layer_scales
 from kvfold.cache.pools import Pools
@@ -191,6 +193,8 @@ def read_rows(
         past = tuple(shifts.get(row, ())), int(reach[row]), int(judged[row]), 0 if row else clipped
         sequence = Sequence(settings, (), recurrent(row), ids, *past)
         sequences.append(sequence.grouped(layer[row] for layer in layers))
+    made, own = dict[bytes, Clusters](), columns * (count == 1)  # one row's pages are all its own
+    sequences = [x._replace(histories=tuple(bundled(h, own, made) for h in x.histories)) for x in sequences]
     drafted, reused = (whole_number(key, saved[key], 0, columns) for key in ("drafted_tokens", "reused_tokens"))
     return Rows(sequences, columns, None if padding is None else padding != 0, drafted, reused)
 

@@ -128,8 +128,7 @@ def read_layer(
         segments = lead.select(own), body.select(own), recent.select(own)
         rows.append(settings.with_scales(History(spec, (layer,), *segments, tokens, records.select(own), turn)))
         _check(name, rows[-1], layer in settings.compressed)
-    made = dict[bytes, Clusters]()
-    return [history.arranged(0, made) for history in rows]
+    return rows
 
 
 def read_recent(contents: Contents, name: str, spec: LayerSpec, body: Segment) -> Segment:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from kvfold.cache.bundling import summary_bytes
 from kvfold.cache.history import History
 from kvfold.cache.sequence import Sequence, total_bytes
 from kvfold.errors import UnsupportedModel
-from kvfold.formats import BUNDLE_PAGES
 from kvfold.hf.attaching.attach import attach
 from kvfold.hf.attaching.steps import attachment_of, probe, replayed, runnable
 from kvfold.hf.caching.cache import Cache
@@ -49,7 +49,7 @@ class Runner:
             min(tokens, x.spec.window or budget or tokens) // x.spec.body.allocator.page_tokens for x in self._empty
         )
         pages = sum(_page_bytes(x) * (count + 1) for x, count in zip(self._empty, held, strict=True))
-        pages += sum(_cluster_bytes(x, tokens) for x in self._empty)
+        pages += sum(summary_bytes(x, tokens) for x in self._empty)
         return pages + 2 * self.settings.snapshots.row_bytes  # a step holds the old recurrent state and the new
 
     def media(self, prompt: Any, model_inputs: Mapping[str, Any] | None) -> MediaPrompt | None:
@@ -80,9 +80,3 @@ class Runner:
 def _page_bytes(history: History) -> int:
     """Of one page for each of its streams."""
     return len(history.held) * history.spec.body.allocator.page_bytes
-
-
-def _cluster_bytes(history: History, tokens: int) -> int:
-    """Of the summaries of so many tokens, and of the copy of a bundle that is being clustered."""
-    summaries = history.summary_bytes(tokens)
-    return summaries and summaries + BUNDLE_PAGES * _page_bytes(history)

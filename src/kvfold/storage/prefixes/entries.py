@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
+from kvfold.cache.bundling import bundled
 from kvfold.cache.history import History
 from kvfold.cache.recurrent import Recurrent
 from kvfold.cache.sequence import Sequence, encode_ids
@@ -31,7 +32,8 @@ def load_prefix(branch: Branch, tokens: Tokens, settings: Settings, devices: Dev
         with suppress(Lost):
             histories, clipped = _load_pages(branch, settings, devices, length)
             if not (needs_state(settings) or branch.has_state(length)):
-                return Sequence(settings, ids=ids, reach=reach, clipped=clipped).grouped(histories.values())
+                found = Sequence(settings, ids=ids, reach=reach, clipped=clipped).grouped(histories.values())
+                return found._replace(histories=tuple(bundled(history, length) for history in found.histories))
             with branch.state(length) as contents:
                 rows = read_rows(contents, settings, devices, histories)
                 require([x.length for x in rows.sequences] == [length] == [rows.columns], "it holds other tokens")
@@ -76,7 +78,7 @@ def _load_pages(branch: Branch, settings: Settings, devices: Devices, length: in
 
     if layers:
         branch.read_blocks(length, take)
-    return {layer: history.arranged(length) for layer, history in histories.items()}, sum(clipped.values())
+    return histories, sum(clipped.values())
 
 
 def _without_past(sequence: Sequence) -> Sequence:
