@@ -28,7 +28,6 @@ from kvfold.text.tokens import encode_text
 SETTINGS = ["int4+matching:0.83", "int4+matching:0.92"]
 LABELS = ("pass key", "vault code", "ticket number", "order number", "serial number")
 LABELS += ("locker code", "account number", "flight code", "badge number", "invoice number")
-INSTRUCTION = "Some numbers are hidden in the text below. Find them and remember them."
 SCORED, PASS = 192, 16  # a pass is shorter than the recent window, so it sees what single steps would
 
 
@@ -49,19 +48,21 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def document(tokenizer: Any, name: str, tokens: int) -> Document:
-    """The text hides a number for each label, once, at even depths. The questions come after the compression."""
+    """The text hides a number for each label, once, at even depths. The questions come after the compression.
+
+    It has no system prompt, which would stay whole."""
     ids = encode_text(tokenizer, (texts().get(name) or Path(name).read_text())[: 8 * (tokens + SCORED)])
     keys, needles, questions = random.Random(0).sample(range(10**6, 10**7), len(LABELS)), {}, []
     for index, (label, key) in enumerate(zip(LABELS, keys, strict=True)):
         needles[(index + 0.5) / len(LABELS)] = encode_text(tokenizer, f"\n\nThe {label} is {key}.\n\n")
-        opening, closing = chat_frame(tokenizer, INSTRUCTION, f"What is the {label}?")
+        _, closing = chat_frame(tokenizer, "", f"What is the {label}?")
         questions.append((closing + encode_text(tokenizer, f"The {label} is "), encode_text(tokenizer, str(key))))
-    size = tokens - len(opening) - sum(map(len, needles.values()))
+    size = tokens - sum(map(len, needles.values()))
     passage = ids[:size]
     for depth in sorted(needles, reverse=True):
         passage[round(depth * size) : round(depth * size)] = needles[depth]
     assert len(ids) >= size + SCORED
-    return Document(opening + passage, ids[size : size + SCORED], questions)
+    return Document(passage, ids[size : size + SCORED], questions)
 
 
 def outcome(model: Any, cache: kvfold.Cache, text: Document) -> tuple[torch.Tensor, list[bool]]:

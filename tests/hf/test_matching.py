@@ -103,7 +103,7 @@ def test_the_rehearsal_reads_the_end_again_after_the_text_and_without_seeing_it(
         queries.append(q.transpose(1, 2).flatten(1, 2))
     queries = torch.cat(queries, 1)
     assert_close((found[1].codes * found[1].units)[:, -queries.shape[1] :], queries, queries.abs().max().item() / 200)
-    torch.testing.assert_close(found[1].bonuses.float(), expected / 40 * 160 / 4, rtol=0.02, atol=1e-4)
+    torch.testing.assert_close(found[1].bonuses.float(), expected / 40 * 160 / 3, rtol=0.02, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])

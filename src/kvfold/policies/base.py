@@ -107,7 +107,7 @@ class Policy(ABC):
 
     pools_by_maximum: ClassVar[bool] = False  # how attention is reduced over queries; otherwise it is summed
     layers_compete: ClassVar[bool] = False  # for one pool of slots, in which no head has a share of its own
-    least_share: ClassVar[float] = 0.0  # but for this much of the mean
+    least_share: ClassVar[float] = 0.0  # but for this much of the mean, beside its protected tokens
     refits: ClassVar[bool] = False  # the kept tokens are fitted to the references that its replay finds
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ _FEWEST_QUERIES = 512
 _REHEARSED_TOKENS, _REHEARSAL_PASS = 512, 256
 # What an even share of the rehearsal's attention adds to a token's score. More favours going on with the text, and
 # less favours quoting from it.
-_EVEN_SHARE_BONUS = 0.25
+_EVEN_SHARE_BONUS = 1 / 3
 # A budget also evicts with no rehearsal. This far back, a token's score is then doubled, and nearer ones gain more.
 _NEAR_TOKENS = 512
 
@@ -38,7 +38,7 @@ class AttentionMatching(KVzip):
     reference_queries: int = 2048  # for each KV head, at most
 
     refits: ClassVar[bool] = True
-    least_share: ClassVar[float] = 1 / 3
+    least_share: ClassVar[float] = 0.15
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,19 +66,19 @@ class AttentionMatching(KVzip):
         A model that copies looks at little but the next token to copy, so only the rehearsal shows what most heads do.
         """
         length, samples, bonuses = len(replay.text), defaultdict(list), dict[int, Tensor]()
-        rehearsed, half = min(_REHEARSED_TOKENS, length // 4), self.most_queries // 2
+        rehearsed, copying = min(_REHEARSED_TOKENS, length // 4), self.most_queries // 4
 
-        def sample(seen: ReplayedLayer, start: int, stop: int, tokens: int) -> None:
-            count = half * stop // tokens - half * start // tokens
+        def sample(seen: ReplayedLayer, start: int, stop: int, tokens: int, total: int) -> None:
+            count = total * stop // tokens - total * start // tokens
             samples[seen.layer].append(replay.count(_sample(seen, max(count, 1), start)))
 
         def score(seen: ReplayedLayer, start: int, stop: int) -> Tensor:
-            sample(seen, start, stop, length)
+            sample(seen, start, stop, length, copying)
             heads = enumerate(seen.text_keys(replay.sinks, start, stop))
             return torch.stack([_attention_norms(seen, head, keys)[start - stop :] for head, keys in heads]).cpu()
 
         def rehearse(start: int, stop: int, seen: ReplayedLayer) -> None:
-            sample(seen, start, stop, rehearsed)
+            sample(seen, start, stop, rehearsed, self.most_queries - copying)
             bonus = seen.mean_attention() * (_EVEN_SHARE_BONUS * length * (stop - start) / rehearsed)
             bonuses[seen.layer] = (bonuses.get(seen.layer, 0) + bonus).bfloat16()
 

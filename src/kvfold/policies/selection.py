@@ -14,6 +14,13 @@ def select(scores: Tensor, present: Tensor, protected: Tensor, secured: int, tot
     return keep
 
 
+def value_distances(values: Tensor, present: Tensor) -> Tensor:
+    """[heads, n]: how far each value lies from its head's mean, where 1 is usual. The far ones are missed most."""
+    shares = present / present.sum(1, True).clamp(min=1)
+    distances = (values - shares[:, None] @ values).norm(dim=-1)
+    return (distances / (distances * shares).sum(1, True)).nan_to_num(1.0).clamp(min=1e-3)
+
+
 def _best(scores: Tensor, count: int) -> Tensor:
     """Along the last axis. Among equals, the later wins."""
     best = scores.argsort(dim=-1, stable=True)[..., max(scores.shape[-1] - count, 0) :]

@@ -16,7 +16,7 @@ from kvfold.cache.sequence import Observation, Pending, Sequence
 from kvfold.errors import InvalidInput
 from kvfold.formats import PAGE_TOKENS
 from kvfold.policies import Policy
-from kvfold.policies.selection import select
+from kvfold.policies.selection import select, value_distances
 
 _SECURED_SHARE = 0.2  # of its budget, for each head under AdaKV
 
@@ -132,8 +132,11 @@ def select_tokens(
     # What was fitted under a ratio stays, and the rest share what is left.
     settled = (scores == torch.inf) & (positions >= 0) & (policy.refits and not policy.budget)
     total = max(target * len(scores) - int(settled.sum()), 0)
-    share = policy.least_share if policy.layers_compete else _SECURED_SHARE if policy.adaptive else 1
-    secured = max(int(share * (total // len(scores))), int((protected & ~settled & (positions >= 0)).sum(1).max()))
+    mean, least = total // len(scores), int((protected & ~settled & (positions >= 0)).sum(1).max())
+    if policy.layers_compete:
+        secured = least + int(policy.least_share * max(mean - least, 0))
+    else:
+        secured = max(int(_SECURED_SHARE * mean) if policy.adaptive else mean, least)
     keep = select(scores, (positions >= 0) & ~settled, protected, secured, total) | settled
     parts = keep.split([history.spec.geometry.heads for history in layers])
     return [part[:, : history.held.max()].numpy() for part, history in zip(parts, layers, strict=True)]
@@ -145,4 +148,7 @@ def _score(policy: Policy, history: History, bonuses: Tensor | None) -> Tensor:
     if not isinstance(scores, Tensor) or scores.shape != tokens.present.shape:
         raise InvalidInput(f"{type(policy).__name__}.score must return a tensor {list(tokens.present.shape)}.")
     scores = scores.detach().float().contiguous()
-    return scores if bonuses is None else scores.cpu() + bonuses
+    if bonuses is None:
+        return scores
+    with torch.autocast(scores.device.type, enabled=False):
+        return (scores + bonuses.to(scores.device)) * value_distances(tokens.values, tokens.present)
