@@ -243,7 +243,8 @@ def _read_segment(contents: Contents, name: str, pool: Pool, streams: int, besid
     if (is_new := ids < 0).any():
         fresh = Segment.blank(pool, np.array([is_new.sum() * size]))
         ids[is_new], sources = fresh.table.ids[0], [*sources, fresh.table]
-        pool.memory.write(ids[is_new], (pages if is_new.all() else pages[is_new]).to(pool.memory.device))
+        new_pages = pages if is_new.all() else pages[torch.from_numpy(is_new)]
+        pool.memory.write(ids[is_new], new_pages.to(pool.memory.device))
     return Segment(pool, PageTable(pool.allocator, np.where(listed, ids[table], np.int32(-1)), sources), lengths)
 
 
