@@ -14,7 +14,7 @@ SCORED = 192
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", default=["int8", "int4", "int4,int2", "int4,int2+matching:0.75"])
+    parser.add_argument("settings", nargs="*", default=["int8", "int4", "int4,int2"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--tokens", type=int, default=4096)
 
