@@ -114,11 +114,17 @@ def test_max_bytes_counts_the_reference_queries(family, monkeypatch):
         read(model, ids, policy, "int8")
     needed = read(model, ids, None, "int8").nbytes + sum(sizes)
     cache = kvfold.Cache(model, "int8", policy, max_bytes=needed - sizes[0] // 2)
-    with pytest.raises(kvfold.OutOfPages, match="reference queries"):
+    with pytest.raises(kvfold.OutOfPages, match="its reference queries.* lower reference_queries"):
         kvfold.prefill(model, ids, cache)
     assert cache.get_seq_length() == cache.state.settings.pools.release() == 0
     cache = read(model, ids, policy, "int8", max_bytes=2 * needed)
     assert_no_leaks(cache.state.settings.pools, cache)
+
+
+@pytest.mark.parametrize("tokens", [90, 200])
+def test_a_short_prompt_keeps_tokens_beside_the_protected_ones(model, tokens):
+    cache = read(model, prompt(tokens), kvfold.AttentionMatching(0.9))
+    assert cache.stats().tokens_held == min(tokens, 4 + 32 + 64)
 
 
 def test_the_engine_counts_the_reference_queries_too(model):

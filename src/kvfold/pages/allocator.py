@@ -52,21 +52,21 @@ class Budget:
         """Asking also takes back the pages of dead tables."""
         return self.locked(self._count)
 
-    def hold(self, owner: object, nbytes: int, purpose: str) -> None:
+    def hold(self, owner: object, nbytes: int, purpose: str, way_out: str) -> None:
         """Counts bytes that lie in no page, for as long as their `owner` lives."""
 
         def add() -> None:
-            self.check_room(nbytes, f" for {purpose}")
+            self.check_room(nbytes, f" for {purpose}", way_out)
             self._held.append((weakref.ref(owner), nbytes))
             self.peak = max(self.peak, self.used)
 
         self.locked(add)
 
-    def check_room(self, cost: int, purpose: str = "") -> None:
+    def check_room(self, cost: int, purpose: str = "", way_out: str = "use a smaller format") -> None:
         if (limit := self.limit) is not None and cost > (left := limit - self.used):
             raise OutOfPages(
                 f"The cache needs {cost:,} more bytes{purpose}, and has {left:,} of its {limit:,} left. "
-                "Raise max_bytes, use a smaller format, or free a sequence or a fork."
+                f"Raise max_bytes, {way_out}, or free a sequence or a fork."
             )
 
     def locked(self, action: Callable[..., Result], *arguments: Any) -> Result:

@@ -90,7 +90,7 @@ def eviction_targets(sequence: Sequence, pending: Pending) -> dict[tuple[int, ..
         target = max(policy.layer_tokens(mean, depth, tokens), protected)
         counts = [count for layer in layers for count in held[layer]]
         if policy.refits and not policy.budget:
-            target = max(target, _least_after_earlier_fits(sequence, policy))
+            target = max(target, _least_for_a_fit(sequence, policy, protected))
         if (excess := sum(counts) / len(counts) - target) <= 0:
             continue
         if policy.budget and (not pending.prompted or pending.references):
@@ -111,10 +111,10 @@ def unjudged_tokens(sequence: Sequence) -> int:
     return min(counts, default=0)
 
 
-def _least_after_earlier_fits(sequence: Sequence, policy: Policy) -> int:
-    """What was fitted stays, and the new text needs tokens of its own to be fitted to."""
+def _least_for_a_fit(sequence: Sequence, policy: Policy, protected: int) -> int:
+    """What is protected or was fitted stays, and the new text needs tokens of its own to be fitted to."""
     records = [x.records.positions.lengths for x in sequence.histories if x.records.positions is not None]
-    return math.ceil(np.concatenate(records).mean()) + 2 * policy.recent_tokens if records else 0
+    return (math.ceil(np.concatenate(records).mean()) if records else protected) + 2 * policy.recent_tokens
 
 
 def select_tokens(

@@ -65,7 +65,8 @@ class _Replay:
         self._run(Feed(self._sequence._replace(histories=shown), encode_ids(ids)), listen)
 
     def count(self, references: References) -> References:
-        self._sequence.settings.pools.budget.hold(references.codes, references.nbytes, "its reference queries")
+        budget, way_out = self._sequence.settings.pools.budget, "lower reference_queries, use kvzip, which holds none"
+        budget.hold(references.codes, references.nbytes, "the next of its reference queries", way_out)
         return references
 
 
