@@ -25,7 +25,7 @@ from kvfold.evaluation.trials import chat_frame
 from kvfold.setting import Setting
 from kvfold.text.tokens import encode_text
 
-SETTINGS = ["int4+matching:0.82", "int4+matching:0.92"]
+SETTINGS = ["int4+matching:0.815", "int4+matching:0.92"]
 LABELS = ("pass key", "vault code", "ticket number", "order number", "serial number")
 LABELS += ("locker code", "account number", "flight code", "badge number", "invoice number")
 SCORED, PASS = 192, 16  # a pass is shorter than the recent window, so it sees what single steps would

@@ -261,3 +261,18 @@ def test_the_end_of_a_text_is_preferred_among_equal_scores():
     )
     scores = kvfold.AttentionMatching(budget=100).score(tokens)
     assert_close(scores, torch.tensor([[0.564, 1, 256.5, 0]]), 1e-5)
+
+
+def test_early_layers_gain_tokens_from_late_ones(monkeypatch):
+    model, ids = kvfold.attach(build("llama", num_hidden_layers=3)), prompt(400)
+
+    def held():
+        cache = read(model, ids, kvfold.AttentionMatching(0.6, recent=4))
+        return [int((cache.held_positions(layer) >= 0).sum()) for layer in range(3)]
+
+    weighted = held()
+    monkeypatch.setattr(kvfold.AttentionMatching, "layer_weight", kvfold.Policy.layer_weight)
+    even = held()
+    assert weighted[0] > even[0]
+    assert weighted[2] < even[2]
+    assert sum(weighted) == sum(even)

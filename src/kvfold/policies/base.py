@@ -140,6 +140,10 @@ class Policy(ABC):
         """What a head keeps at `depth`, from 0 to 1, when `mean` of `tokens` are kept over all layers."""
         return mean
 
+    def layer_weight(self, depth: float) -> float:
+        """What the scores at `depth` are multiplied by, where layers compete."""
+        return 1.0
+
     def system_tokens(self, ids: NDArray[np.int32]) -> int:
         """How many of a sequence's first tokens are a system prompt that survives whole."""
         return 0

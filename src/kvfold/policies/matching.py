@@ -25,6 +25,9 @@ _REHEARSED_TOKENS, _REHEARSAL_PASS = 512, 256
 _EVEN_SHARE_BONUS = 1 / 3
 # A budget also evicts with no rehearsal. This far back, a token's score is then doubled, and nearer ones gain more.
 _NEAR_TOKENS = 512
+# An early layer's error passes through all the others. Unweighted, SmolLM3-3B's first fifth got an eighth of the tokens
+# and caused almost half of the loss. Steeper weights lose facts, which later layers look up.
+_EARLY_WEIGHT, _LATE_WEIGHT = 1.6, 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,9 @@ class AttentionMatching(KVzip):
             return tokens.attention * (1 + _NEAR_TOKENS / (tokens.positions.amax(1, True) + 1 - tokens.positions))
         # Only the text that has just been replayed has scores. What was fitted earlier stays.
         return tokens.attention.where(tokens.attention > 0, torch.inf)
+
+    def layer_weight(self, depth: float) -> float:
+        return _EARLY_WEIGHT if depth <= 0.2 else _LATE_WEIGHT if depth >= 0.8 else 1.0
 
     @property
     def most_queries(self) -> int:

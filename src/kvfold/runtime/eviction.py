@@ -126,7 +126,8 @@ def select_tokens(
     def side_by_side(per_layer: list[Tensor], fill: int) -> Tensor:
         return torch.cat([pad(x.cpu(), (0, width - x.shape[1]), value=fill) for x in per_layer])
 
-    scores = side_by_side([_score(policy, *each) for each in zip(layers, bonuses, strict=True)], 0)
+    weights = (policy.layer_weight(index / max(len(layers) - 1, 1)) for index in range(len(layers)))
+    scores = side_by_side([_score(policy, x, b) * w for x, b, w in zip(layers, bonuses, weights, strict=True)], 0)
     positions = side_by_side([torch.from_numpy(history.dense_positions()) for history in layers], -1)
     protected = (positions < sinks) | (positions >= layers[0].tokens - policy.recent_tokens)
     # What was fitted under a ratio stays, and the rest share what is left.
