@@ -114,7 +114,7 @@ def test_max_bytes_counts_the_reference_queries(family, monkeypatch):
         read(model, ids, policy, "int8")
     needed = read(model, ids, None, "int8").nbytes + sum(sizes)
     cache = kvfold.Cache(model, "int8", policy, max_bytes=needed - sizes[0] // 2)
-    with pytest.raises(kvfold.OutOfPages, match="its reference queries.* lower reference_queries"):
+    with pytest.raises(kvfold.OutOfPages, match=r"its reference queries.* lower reference_queries"):
         kvfold.prefill(model, ids, cache)
     assert cache.get_seq_length() == cache.state.settings.pools.release() == 0
     cache = read(model, ids, policy, "int8", max_bytes=2 * needed)
