@@ -17,7 +17,7 @@ def select(scores: Tensor, present: Tensor, protected: Tensor, secured: int, tot
 def value_distances(values: Tensor, present: Tensor) -> Tensor:
     """[heads, n]: how far each value lies from its head's mean, where 1 is usual. The far ones are missed most."""
     shares = present / present.sum(1, True).clamp(min=1)
-    distances = (values - shares[:, None] @ values).norm(dim=-1)
+    distances: Tensor = (values - shares[:, None] @ values).norm(dim=-1)
     return (distances / (distances * shares).sum(1, True)).nan_to_num(1.0).clamp(min=1e-3)
 
 
