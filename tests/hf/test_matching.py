@@ -235,7 +235,7 @@ def test_files_and_the_store_keep_the_fit(model, tmp_path):
 
 
 def test_a_budget_bounds_the_pages_and_the_reference_queries(monkeypatch):
-    model, counts = kvfold.attach(build("llama", num_hidden_layers=3)), []
+    model, counts = kvfold.attach(build("llama", num_hidden_layers=4)), []
     room = read(model, prompt(2 * 192 + 128), None).nbytes
     monkeypatch.setattr(refit, "fit_head", lambda *x: counts.append(len(x[3].vectors)) or fit.fit_head(*x))
     monkeypatch.setattr(Budget, "hold", lambda *_: None)  # so that the peak is that of the pages
@@ -268,7 +268,7 @@ def test_early_layers_gain_tokens_from_late_ones(monkeypatch):
 
     def held():
         cache = read(model, ids, kvfold.AttentionMatching(0.6, recent=4))
-        return [int((cache.held_positions(layer) >= 0).sum()) for layer in range(3)]
+        return [sum(map(len, cache.held_positions(layer))) for layer in range(3)]
 
     weighted = held()
     monkeypatch.setattr(kvfold.AttentionMatching, "layer_weight", kvfold.Policy.layer_weight)

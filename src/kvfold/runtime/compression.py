@@ -53,8 +53,9 @@ class Observer:
             unread = unjudged_tokens(before) + count
             if evict.budget:
                 held = np.concatenate([x.held for x in histories if not x.spec.window]).mean() + count
-                # The next chunk has to fit too, and the two copies that a fit makes of one layer.
-                room = evict.budget * (BUDGETS_HELD - 2 / len(settings.compressed)) - evict.reserved_tokens
+                # The next chunk has to fit too, and the two copies that a fit makes of the fullest layer.
+                copies = 2 * evict.layer_weight(0) / len(settings.compressed)
+                room = evict.budget * (BUDGETS_HELD - copies) - evict.reserved_tokens
                 waits = bool(chunk and not chunk.is_last and held + count <= room)
             else:
                 is_first_prompt = self._after.length == (chunk.prompt_tokens if chunk else count)
