@@ -1,6 +1,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 import uuid
 from collections import defaultdict
@@ -15,6 +16,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when something first imports it
 
 os.environ["KVFOLD_MODEL"] = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the commands' own default is a large download
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)

@@ -73,6 +73,7 @@ class Caches(RuleBasedStateMachine):
             options["latent"] = Path(self.folder.name) / "latent.safetensors"
             options["latent"].write_bytes(serialise_projections({0: projection, 1: projection}))
         self.limit, self.loss = limit, 0.4 if format != ("exact", "exact") else 1e-5
+        self.tolerance = 1.5e-2 if "int4" in format else 5e-3  # int4 is multiplied in 8-bit arithmetic
         # Each cache, with the tokens of its rows.
         self.caches = [(kvfold.Cache(self.model, format, evict, max_bytes=limit, **options), prompt(0))]
         self.stores = [self.caches[0][0].state.settings.pools]
@@ -97,7 +98,7 @@ class Caches(RuleBasedStateMachine):
                     if chunked:
                         kvfold.prefill(self.model, new, cache, chunk_size=50)
                     else:
-                        assert relative_error(logits(self.model, new, cache), expected) < 5e-3
+                        assert relative_error(logits(self.model, new, cache), expected) < self.tolerance
             except kvfold.OutOfPages:
                 assert cache.stats() == before
                 return
