@@ -18,6 +18,7 @@ import kvfold
 from kvfold.backends.matrices import decode
 from kvfold.hf import loading
 from kvfold.hf.files.gguf_file import GgufFile
+from kvfold.hf.files.gguf_tokenizer import build_tokenizer
 from kvfold.hf.weights.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from kvfold.models.files.sources import find_source
 
@@ -154,6 +155,18 @@ def test_the_template_the_markers_and_the_end_tokens(ggufs):
     assert (len(tokenizer), model.dtype) == (model.config.vocab_size, torch.bfloat16)
     assert tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id) == ["<|im_end|>", "<|endoftext|>"]
     assert model.lm_head.packed is model.model.embed_tokens.packed
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_large_vocabulary_asks_the_hub_nothing(monkeypatch, is_offline):
+    """Past 100,000 tokens, transformers looks up whether the tokenizer's name is one of Mistral's models."""
+    asked = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline)
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda _, name: asked.append(name))
+    monkeypatch.setattr("transformers.utils.hub.cached_file", lambda name, *_, **__: asked.append(name))
+    vocabulary = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": list(map(str, range(100_001)))}
+    tokenizer = build_tokenizer({"general.architecture": "llama", **vocabulary}, "private/model.gguf")
+    assert (tokenizer.name_or_path, len(tokenizer), asked) == ("private/model.gguf", 100_001, [])
 
 
 def test_the_commands_take_a_file(cli, ggufs, tmp_path):

@@ -95,15 +95,17 @@ def build_tokenizer(metadata: Mapping[str, Any], name: str) -> Any:
     templates = {
         key[len(prefix) + 1 :] or "default": x for key, x in metadata.items() if f"{key}.".startswith(f"{prefix}.")
     }
-    return TokenizersBackend(
+    tokenizer = TokenizersBackend(
         tokenizer_object=core,
-        name_or_path=name,
         chat_template=templates if len(templates) > 1 else templates.get("default"),
         add_bos_token=setting("add_bos_token", kind != "gpt2" or pre in _STARTED) and "bos_token" in special,
         add_eos_token=setting("add_eos_token", False) and "eos_token" in special,
         model_input_names=["input_ids", "attention_mask"],
         **special,
     )
+    # Given a name and a large vocabulary, the constructor would ask the Hub about that name, and fail when offline.
+    tokenizer.name_or_path = name
+    return tokenizer
 
 
 def _vocabulary(metadata: Mapping[str, Any]) -> tuple[list[str], list[int]]:
