@@ -3,7 +3,7 @@
     python benchmarks/sparse.py SmolLM3-3B-Q4_K_M.gguf --tokens 32000
     python benchmarks/sparse.py HuggingFaceTB/SmolLM2-135M-Instruct --weights int8 --format int8 --tokens 7900
 
-The two caches read the text in turns. On a GGUF file, llama.cpp takes its turn at a step, as in gguf_files.py.
+The caches read the text in turns. On a GGUF file, llama.cpp takes its turn at a step, as in gguf_files.py.
 """
 
 import argparse
@@ -24,9 +24,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("--weights")
     parser.add_argument("--format", default="int4")
+    parser.add_argument("--thresholds", nargs="+", default=[], help="beside the default; 0 shows rounding's own KL")
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--save", help="the start of the names of two files for the caches")
+    parser.add_argument("--save", help="the start of the names of files for the caches")
 
 
 def seconds(work, *arguments) -> float:
@@ -57,7 +58,8 @@ def main() -> None:
         return lambda ids: model(torch.tensor([ids]), cache=cache, logits_to_keep=1).logits[0]
 
     reader(short := kvfold.Cache(model, options.format))(prompt[:SHORT])
-    caches = {x: kvfold.Cache.from_setting(model, x) for x in (options.format, f"{options.format}+sparse")}
+    settings = [options.format + x for x in ("", "+sparse", *(f"+sparse:{x}" for x in options.thresholds))]
+    caches = {x: kvfold.Cache.from_setting(model, x) for x in settings}
     reading = dict.fromkeys(caches, 0.0)
     for first in range(0, len(prompt), CHUNK):
         for name, cache in caches.items():

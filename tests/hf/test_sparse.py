@@ -106,6 +106,16 @@ def test_generate_reads_a_long_prompt_sparsely_and_in_padded_batches(model, monk
     assert generate(model, ids[:1], Cache(model, sparse=True), num_beams=2)[0].shape == (1, 2006)
 
 
+def test_a_history_that_is_short_for_its_model_gets_a_lower_threshold(monkeypatch):
+    wide, thresholds, span = kvfold.attach(models.build("llama", hidden_size=256)), [], Clusters.span
+    caches = [read(wide, "int4+sparse", IDS[:, :tokens]) for tokens in (1300, 2400)]
+    monkeypatch.setattr(Clusters, "span", lambda self, x, *rest: thresholds.append(x) or span(self, x, *rest))
+    for cache, expected in zip(caches, (0.3 * 1024 / (6 * 256), 0.3), strict=True):
+        for count, share in ((1, 1), (2, 0.9)):
+            logits(wide, IDS[:, :count], cache)
+            assert thresholds[-1] == pytest.approx(expected * share)
+
+
 @settings(max_examples=10)
 @given(st.sampled_from([1, 16, 500, 1040, 1100, FIRST_BUNDLE - 1, FIRST_BUNDLE, 2064, 2191, 2192, 2399]))
 def test_a_crop_keeps_the_very_codes_and_leaves_forks_alone(model, cache, kept):

@@ -32,6 +32,7 @@ class Architecture(NamedTuple):
     context: int | None = None  # the longest prompt
     rope_switch: int | None = None  # the length past which RoPE's frequencies change, and outdate every key
     rope_base: int | None = None  # the length past which they change with every token
+    width: int = 1  # its hidden size
 
     def can_continue(self, reach: int, length: int) -> bool:
         """Whether keys of a sequence that reached one length are those that a prompt of another would give."""

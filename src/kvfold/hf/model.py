@@ -82,8 +82,8 @@ def architecture(model: Any) -> Architecture:
             windows[index] = options.get("sliding_window") or 0
         elif kind != "dummy" and not (kind in _RECURRENT_KINDS and index in recurrent):
             raise UnsupportedModel(f"{name} has {kind} layers, which kvfold does not support. Use a stock cache.")
-    lengths = context_length(config), rope_switch(config), _rope_base(config)
-    return Architecture(len(layers), windows, recurrent, any(map(is_latent, outer.modules())), *lengths)
+    sizes = context_length(config), rope_switch(config), _rope_base(config), getattr(config, "hidden_size", 1)
+    return Architecture(len(layers), windows, recurrent, any(map(is_latent, outer.modules())), *sizes)
 
 
 def _recurrent_shape(layer: Any) -> RecurrentShape:

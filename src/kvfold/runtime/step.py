@@ -12,9 +12,11 @@ from torch import Tensor
 from kvfold.backends.base import Asking, Backend, ClusterSpan, Plan, PreparedStep, RowPlan, Slots, Softmax, tokens_of
 from kvfold.backends.pytorch.step import kept_channels
 from kvfold.cache.bundling import bundled, readable
+from kvfold.cache.clusters import Clusters
 from kvfold.cache.compaction import begin_turn, mean_keys
 from kvfold.cache.history import History
 from kvfold.cache.sequence import TOKEN_BYTES, Observation, Sequence
+from kvfold.cache.settings import Architecture
 from kvfold.cache.spec import Geometry
 from kvfold.errors import InvalidInput, UnsupportedModel
 from kvfold.runtime.compression import Observer
@@ -28,7 +30,15 @@ Listener = Callable[[int, History, Observation | None, Tensor, Tensor], None]
 SPARE_RECENT_TOKENS = 64
 SPARE_WINDOW_TOKENS = 1024
 # Of the sparse threshold. A prompt's queries choose their clusters together, and their errors stay in the cache.
-PROMPT_THRESHOLD_SHARE = 0.5
+_PROMPT_THRESHOLD_SHARE = 0.9
+# At about so many tokens for each of a model's channels, attention takes as much arithmetic as the weights do.
+_EVEN_TOKENS_PER_CHANNEL = 6
+
+
+def pass_threshold(threshold: float, clusters: Clusters, model: Architecture, is_prompt: bool) -> float:
+    """A short history is read more closely, since skipping it would lose as much and save little time."""
+    shortness = min(clusters.tokens / (_EVEN_TOKENS_PER_CHANNEL * model.width), 1)
+    return threshold * shortness * (_PROMPT_THRESHOLD_SHARE if is_prompt else 1)
 
 
 class GeometryChanged(InvalidInput):
@@ -190,8 +200,8 @@ class Step:
             later = tuple(map(grown.spans_before, range(count - 1, 0, -1))) if feed.drafting.one_by_one else ()
             plan = RowPlan(row, history.layers, history.spans(), slots, later)
             if history.clusters and settings.sparse is not None:
-                share = 1 if count == 1 or later else PROMPT_THRESHOLD_SHARE
-                self._clusters[row].append(history.clusters.span(settings.sparse * share, history.records.channels))
+                threshold = pass_threshold(settings.sparse, history.clusters, settings.model, count > 1 and not later)
+                self._clusters[row].append(history.clusters.span(threshold, history.records.channels))
                 plan = plan._replace(clusters=self._clusters[row][-1])
             plans.setdefault(spec.body.backend, []).append(plan)
             after.append(grown)
