@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import MODEL, in_turns, start, table, texts
+from common import in_turns, start, table, texts
 
 import kvfold
 from kvfold.cache.sharing import shared_tokens
@@ -38,8 +38,8 @@ class Document(NamedTuple):
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--weights", choices=["int8", "int4"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
+    parser.add_argument("--weights", choices=["int8", "int4"], default="int8")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--settings", nargs="+", default=SETTINGS)
     parser.add_argument("--texts", nargs="+", default=list(texts()), help=f"files, or any of {', '.join(texts())}")
